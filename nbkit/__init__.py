@@ -1,0 +1,43 @@
+"""nbkit records torch code as a graph: draw it, replay it, and ask why it failed."""
+
+from typing import Any
+
+from nbkit.asking import why
+from nbkit.data import CachedReader
+from nbkit.explain.report import NodeError, Report
+from nbkit.front import Graph, fetch, get_graph, load, trace
+from nbkit.graph.errors import Refusal
+from nbkit.record.inputs import feed, placeholder
+from nbkit.record.modes import get_mode, mode, set_mode
+from nbkit.record.workspaces import workspace
+
+__all__ = [
+    "CachedReader",
+    "Graph",
+    "NodeError",
+    "Refusal",
+    "Report",
+    "feed",
+    "fetch",
+    "get_graph",
+    "get_mode",
+    "load",
+    "mode",
+    "placeholder",
+    "set_mode",
+    "trace",
+    "why",
+    "workspace",
+]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from nbkit.notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from nbkit.notebook import extension
+
+    extension.unload(shell)

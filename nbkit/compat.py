@@ -1,0 +1,175 @@
+"""Every private torch name that nbkit uses, so that a new torch release means reading one file."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.overrides import TorchFunctionMode
+
+FakeTensor = fake_tensor.FakeTensor
+SizeDependsOnData = fake_tensor.DynamicOutputShapeException
+NeedsValues = fake_tensor.DataDependentOutputException
+
+is_alias = torch._C._is_alias_of
+storage_address = torch._C._storage_address
+any_autocast = torch._C._is_any_autocast_enabled
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+without_overrides = torch._C.DisableTorchFunction
+# Autograd numbers its nodes as it makes them, which is how a `grad_fn` is matched to its op.
+next_sequence = torch._C._autograd._get_sequence_nr
+make_wrapper = torch.Tensor._make_wrapper_subclass
+mode_count = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+push_mode = torch._C._push_on_torch_function_stack
+pop_mode = torch._C._pop_torch_function_stack
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take a mode off this thread's stack, wherever it is: `torch.device` may have moved it."""
+    modes = [pop_mode() for _ in range(mode_count())]
+    for other in reversed(modes):
+        if other is not mode:
+            push_mode(other)
+
+
+class set_aside:
+    """Take a mode off the stack for a block, and put it back where it was."""
+
+    def __init__(self, mode: TorchFunctionMode) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._stack = [mode_at(i) for i in range(mode_count())]
+        remove_mode(self._mode)
+
+    def __exit__(self, *error: Any) -> None:
+        for _ in range(mode_count()):
+            pop_mode()
+        for mode in self._stack:
+            push_mode(mode)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor's memory was written; inference tensors do not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def sequence_of(grad_fn: Any) -> int:
+    return grad_fn._sequence_nr()
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [table for table in tables if table is not None]
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Exchange what two tensor objects hold, and say whether autograd still uses what `first` held."""
+    torch._C._swap_tensor_impl(first, second)
+    return second._use_count() > 1
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def unmark_parameter(tensor: torch.Tensor) -> bool:
+    return tensor.__dict__.pop("_is_param", False)
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module.__dict__.get("_parameters", {})
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module.__dict__.get("_buffers", {})
+
+
+def is_seeded_op(name: str) -> bool:
+    """Whether ATen says that some overload of this op draws random numbers."""
+    packet = getattr(torch.ops.aten, name, None)
+    return isinstance(packet, torch._ops.OpOverloadPacket) and any(
+        torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def written_arguments(func: Any) -> list[tuple[int, str]] | None:
+    """The arguments that the schema of a `torch.ops` function writes; None for other functions."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, func.overloads()[0])
+    if not isinstance(func, torch._ops.OpOverload):
+        return None
+    arguments = enumerate(func._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def fake_mode(unknown_sizes: bool = False) -> Any:
+    """A mode in which tensors have shapes but no data."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv() if unknown_sizes else None
+    )
+
+
+@contextlib.contextmanager
+def inferring() -> Iterator[None]:
+    """Fake tensors log a traceback before they raise it, and a checkpoint would count what they save."""
+    hooks_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    logger = logging.getLogger(fake_tensor.__name__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+        torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_off)
+
+
+def compiler_off() -> Callable[[], None] | None:
+    """Make compiled functions run their Python, which a recorder can see. Returns the undo."""
+    if "torch._dynamo" not in sys.modules:
+        return None
+    stance = torch.compiler.set_stance("force_eager")
+    return lambda: stance.__exit__(None, None, None)
+
+
+def transform_entries() -> list[tuple[Any, str, str]]:
+    """(owner, attribute, op) for the inner functions that every `torch.func` transform goes through.
+
+    Patching these also catches transforms that were imported or built before recording began.
+    """
+    from torch._functorch import apis, eager_transforms
+
+    return [
+        (apis, "vmap_impl", "vmap"),
+        (eager_transforms, "grad_impl", "func.grad"),
+        (eager_transforms, "grad_and_value_impl", "func.grad_and_value"),
+        (eager_transforms, "_vjp_with_argnums", "vjp"),
+        (eager_transforms, "_jvp_with_argnums", "jvp"),
+    ]
+
+
+def seed_entries() -> list[tuple[Any, str]]:
+    """Where `torch.manual_seed` can be caught; the inner name also serves `from torch import ...`."""
+    if hasattr(torch.random, "_manual_seed_impl"):
+        return [(torch.random, "_manual_seed_impl")]
+    return [(torch, "manual_seed"), (torch.random, "manual_seed")]
+
+
+# `Function.apply` goes on to this class, so a patch here also catches an `apply` that was bound earlier.
+FunctionBase = torch.autograd.function._SingleLevelFunction
+# `model.to()`, `.double()` and `.cuda()` all end here.
+MODULE_CONVERSION = "_apply"
+# Loops until its values are in range, so it only replays as a whole.
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"

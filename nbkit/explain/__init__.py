@@ -1,0 +1,1 @@
+"""Reports: why a node failed, where a NaN was born, and what looks like a mistake."""

@@ -1,0 +1,241 @@
+"""Noticing NaNs and infinities while ops run, cheaply enough to leave on.
+
+Checking each small result would cost more than computing it, and on a GPU would wait for the
+device. So results queue up and are checked together: when the queue is full, when a cell ends,
+and before anything overwrites the operands that would explain them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from nbkit import compat
+from nbkit.explain import evidence
+from nbkit.graph.node import Node, Value
+
+# A result up to this many bytes is kept, for pictures and reports.
+SMALL = 1 << 16
+_QUEUE = 512
+_BIRTHS = 64
+# What a kept tensor costs besides its elements.
+_OVERHEAD = 400
+
+
+class Watch:
+    """The kept values of a recording or a stepped replay, and the NaNs born in it."""
+
+    def __init__(self, budget: int = 128 << 20, small: int = SMALL) -> None:
+        self.budget = budget
+        self.small = small
+        # Nodes at which a NaN or infinity began, oldest first: the first one at each site.
+        self.births: list[Node] = []
+        self._queue: list[tuple[Node, Value, torch.Tensor]] = []
+        self._kept: deque[tuple[int, Callable[[], None] | list[Value]]] = deque()
+        self._bytes = 0
+        self._fresh: list[Value] = []
+        self._fresh_bytes = 0
+
+    def saw(self, node: Node, value: Value, tensor: torch.Tensor, view_of: Value | None) -> None:
+        """Keep a result if it is small, and queue its check."""
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return
+        size = tensor.nbytes
+        # A small view would keep all of its large base alive.
+        if size > self.small or (view_of is not None and (view_of.large or view_of.live is not None)):
+            value.large = size > self.small or view_of is None or view_of.live is None
+            if view_of is not None and not node.writes and not view_of.suspect:
+                return
+        else:
+            value.kept = tensor = tensor.detach() if value.requires_grad else tensor
+            self._fresh.append(value)
+            self._fresh_bytes += size + _OVERHEAD
+        if tensor.is_floating_point() or tensor.is_complex():
+            self._queue.append(
+                (node, value, tensor if value.kept is tensor and tensor.is_cpu else _probe(tensor))
+            )
+
+    def after(self, operands: Iterable[Value], results: Iterable[Value]) -> None:
+        """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
+        if len(self._queue) >= _QUEUE or len(self._fresh) >= _QUEUE:
+            return self.check()
+        for values in (operands, results):
+            for value in values:
+                if value.large and value.device.type == "cpu":  # type: ignore[union-attr]
+                    return self.check()
+
+    def before_write(self, targets: Iterable[tuple[Value, torch.Tensor]]) -> None:
+        for value, tensor in targets:
+            if tensor.is_cpu:
+                self.check()
+            if value.kept is not None and value.live is None:
+                value.kept = value.kept.clone()
+                value.version = compat.version(value.kept)
+
+    def hold(self, size: int, release: Callable[[], None]) -> None:
+        """Count something else against the budget; `release` is called when its turn comes."""
+        self._spend(size + _OVERHEAD, release)
+
+    def check(self) -> None:
+        """Look at everything in the queue."""
+        queue, self._queue = self._queue, []
+        if queue:
+            with compat.without_overrides():
+                for index in _suspects([probe for _, _, probe in queue]):
+                    node, value, probe = queue[index]
+                    self._note(node, evidence.note_result(node, value, probe))
+        if self._fresh:
+            self._spend(self._fresh_bytes, self._fresh)
+            self._fresh, self._fresh_bytes = [], 0
+
+    @contextlib.contextmanager
+    def backward(self, roots: Sequence[torch.Tensor], nodes: Sequence[Node]) -> Iterator[Backward]:
+        """Watch a backward pass from `roots`, whose forward pass is among `nodes`."""
+        self.check()
+        watched = Backward(roots, nodes, self.small)
+        try:
+            yield watched
+        finally:
+            watched.unhook()
+
+    def after_backward(self, node: Node, watched: Backward, gradients: Sequence[torch.Tensor]) -> None:
+        for value, gradient in watched.kept_gradients():
+            value.gradient = gradient
+            self._fresh.append(value)
+            self._fresh_bytes += gradient.nbytes + _OVERHEAD
+        if not all_finite(gradients):
+            for forward, incoming, outgoing in watched.steps():
+                if forward is not None and all_finite(incoming) and not all_finite(outgoing):
+                    self._note(forward, evidence.note_gradient(forward, node, incoming, outgoing))
+
+    def _note(self, node: Node, born: bool) -> None:
+        self.births = [birth for birth in self.births if not birth.site.run.replaced]
+        if born and len(self.births) < _BIRTHS and not any(evidence.same_birth(node, b) for b in self.births):
+            self.births.append(node)
+
+    def _spend(self, size: int, holder: Callable[[], None] | list[Value]) -> None:
+        self._kept.append((size, holder))
+        self._bytes += size
+        while self._bytes > self.budget and self._kept:
+            size, holder = self._kept.popleft()
+            self._bytes -= size
+            if callable(holder):
+                holder()
+            else:
+                for value in holder:
+                    value.kept = value.gradient = None
+
+
+class Backward:
+    """The gradients that flow through each autograd node during one backward pass."""
+
+    def __init__(self, roots: Sequence[torch.Tensor], nodes: Sequence[Node], small: int) -> None:
+        self.leaves: list[torch.Tensor] = [root for root in roots if root.requires_grad and root.is_leaf]
+        self._nodes = nodes
+        self._small = small
+        self._handles = []
+        self._done: list[tuple[int, Any, Any]] = []
+        self._sequences = []
+        seen = set()
+        todo = [root.grad_fn for root in roots]
+        while todo:
+            grad_fn = todo.pop()
+            if grad_fn is None or grad_fn in seen:
+                continue
+            seen.add(grad_fn)
+            if (leaf := getattr(grad_fn, "variable", None)) is not None:
+                self.leaves.append(leaf)
+                continue
+            self._sequences.append(sequence := compat.sequence_of(grad_fn))
+            self._handles.append(grad_fn.register_hook(self._hook(sequence)))
+            todo.extend(following for following, _ in grad_fn.next_functions)
+
+    def _hook(self, sequence: int) -> Callable[[Any, Any], None]:
+        def note(outgoing: Any, incoming: Any) -> None:
+            self._done.append((sequence, [*map(self._keep, incoming)], [*map(self._keep, outgoing)]))
+
+        return note
+
+    def _keep(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """The gradient if it is small, or else one number that is finite only if it is."""
+        if gradient is None or gradient.layout is not torch.strided or gradient.is_nested:
+            return None
+        if gradient.nbytes > self._small:
+            return _probe(gradient)
+        return gradient.detach() if gradient.requires_grad else gradient
+
+    def unhook(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def steps(self) -> Iterator[tuple[Node | None, list[Any], list[Any]]]:
+        """(forward node, gradients received, gradients passed on), in the order that they ran."""
+        for sequence, incoming, outgoing in self._done:
+            yield self._forward(sequence), incoming, outgoing
+
+    def kept_gradients(self) -> Iterator[tuple[Value, torch.Tensor]]:
+        for sequence, incoming, _ in self._done:
+            node = self._forward(sequence)
+            # The last autograd node that an op made is the one that receives its result's gradient.
+            if node is not None and node.sequence == sequence + 1:
+                for value, gradient in zip(node.outputs, incoming):
+                    if gradient is not None and gradient.shape == value.shape:
+                        yield value, gradient
+
+    def stopped_at(self) -> Node | None:
+        """After an error: the forward node whose backward failed. Autograd runs the newest first."""
+        waiting = set(self._sequences).difference(sequence for sequence, _, _ in self._done)
+        return self._forward(max(waiting)) if waiting else None
+
+    def _forward(self, sequence: int) -> Node | None:
+        index = bisect_right(self._nodes, sequence, key=_sequence)
+        if index < len(self._nodes) and any(v.requires_grad for v in self._nodes[index].outputs):
+            return self._nodes[index]
+        return None
+
+
+_sequence = attrgetter("sequence")
+
+
+def all_finite(tensors: Iterable[Any]) -> bool:
+    """Whether no tensor among these has a NaN or an infinity."""
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
+            if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+                continue
+            # A sum can overflow although every element is finite.
+            if not math.isfinite(abs(_probe(tensor).item())) and not tensor.isfinite().all():
+                return False
+    return True
+
+
+def _probe(tensor: torch.Tensor) -> torch.Tensor:
+    """One number, computed on the tensor's device, that is not finite if an element is not."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.itemsize < 4:
+        return tensor.sum(dtype=torch.float32)
+    return tensor.sum()
+
+
+def _suspects(probes: list[torch.Tensor]) -> list[int]:
+    """The positions of the tensors whose sum is not finite, found with a few calls in all."""
+    groups: defaultdict[Any, list[int]] = defaultdict(list)
+    for index, probe in enumerate(probes):
+        groups[probe.shape, probe.dtype, probe.device].append(index)
+    found = []
+    for (_, _, device), indices in groups.items():
+        if device.type == "meta":
+            continue
+        alike = probes[indices[0]] if len(indices) == 1 else torch.stack([probes[i] for i in indices])
+        if not math.isfinite(abs(_probe(alike).item())):
+            finite = alike.reshape(len(indices), -1).isfinite().all(dim=1).tolist()
+            found += [index for index, fine in zip(indices, finite) if not fine]
+    return sorted(found)

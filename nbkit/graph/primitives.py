@@ -1,0 +1,87 @@
+"""Functions for the nodes that torch has no single function for."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbkit import compat
+
+
+def sizes(tensor: torch.Tensor, dims: tuple[int, ...] | None) -> tuple[int | None, ...]:
+    """The sizes that Python read: all, or those in `dims`.
+
+    >>> sizes(torch.zeros(2, 3), (-1,))
+    (3,)
+    """
+    shape = tensor.shape
+    if dims is None:
+        return tuple(shape)
+    return tuple([shape[dim] if -len(shape) <= dim < len(shape) else None for dim in dims])
+
+
+def has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.grad is not None
+
+
+def clear_gradient(tensor: torch.Tensor, to_none: bool) -> None:
+    """`if w.grad is not None: w.grad.zero_()`, as one step that is right either way."""
+    if to_none:
+        tensor.grad = None
+    elif tensor.grad is not None:
+        tensor.grad.zero_()
+
+
+def nothing() -> None:
+    """For a node that only notes something."""
+
+
+def fails(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call still raises, for code that caught its exception and went another way."""
+    try:
+        func(*args, **kwargs)
+    except Exception:
+        return True
+    return False
+
+
+def parameter(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return torch.nn.Parameter(data, requires_grad)
+
+
+def buffer(data: torch.Tensor) -> torch.Tensor:
+    return data
+
+
+def deepcopy(tensor: torch.Tensor) -> torch.Tensor:
+    return copy.deepcopy(tensor)
+
+
+def convert(state: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """What `module.to(...)` does to one parameter or buffer."""
+    state.data = state.data.to(device, dtype)
+    if state.grad is not None:
+        state.grad.data = state.grad.data.to(device, dtype)
+    return state
+
+
+def set_attribute(module: torch.nn.Module, name: str, value: Any) -> None:
+    """Assign past `Module.__setattr__`, so that a graph that does so records nothing."""
+    for table in (compat.parameters_of(module), compat.buffers_of(module)):
+        if name in table:
+            table[name] = value
+            return
+    module.__dict__[name] = value
+
+
+def set_options(optimizer: torch.optim.Optimizer, options: list[dict[str, Any]]) -> None:
+    for group, values in zip(optimizer.param_groups, options):
+        group.update(values)
+
+
+def call_method(target: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Look the method up now, as the recorded code would: schedulers replace `optimizer.step`."""
+    return getattr(target, name)(*args, **kwargs)

@@ -1,0 +1,92 @@
+"""Training and evaluation: the `training` flags that a program relies on, and `for_eval`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nbkit.graph.depend import dependencies
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import HOOKS, Kind, Node
+from nbkit.graph.ops import argument, training_flag
+from nbkit.graph.origin import ModuleInfo, Scope
+from nbkit.graph.program import Program
+
+
+def required_flags(nodes: Iterable[Node]) -> tuple[Scope, ...]:
+    """The first call of each module whose flag no earlier `train()` or `eval()` node had set."""
+    first: dict[ModuleInfo, Scope] = {}
+    seen: set[Scope] = set()
+    switched: set[int] = set()
+    for node in nodes:
+        if node.kind is Kind.SETTING and node.op in ("train", "eval"):
+            switched.update(id(module) for module in node.args[0].modules())
+        for scope in node.scope.outward() if node.scope else ():
+            if scope in seen:
+                break
+            seen.add(scope)
+            if id(scope.module.get()) not in switched:
+                first.setdefault(scope.module, scope)
+    return tuple(first.values())
+
+
+def for_eval(program: Program) -> Program:
+    """The forward nodes alone, with dropout and batch norm as in evaluation."""
+    nodes, gradients = [], set()
+    for node in program.nodes:
+        trains = node.kind is Kind.UPDATE or node.op in ("backward", "train", "eval", "grad")
+        # An update by hand writes state; a module's own writes to its buffers are part of its forward.
+        by_hand = node.scope is None and any(m in program.state for m in node.writes) and not _has_flag(node)
+        if (
+            trains
+            or by_hand
+            or any(memory <= HOOKS for memory in node.writes)
+            or (node.guard is not None and node.guard.what == "gradient")
+            or not gradients.isdisjoint(node.inputs)
+        ):
+            gradients.update(node.outputs)
+        elif not _counts_batches(node):
+            nodes.append(_evaluating(node))
+    branches = {scope.module: scope for n in nodes if n.scope for scope in n.scope.outward() if scope.branch}
+    for scope in branches.values():
+        assert scope.branch is not None
+        raise Refusal(
+            f"`for_eval()` cannot tell what `{scope.module.path}` does in evaluation, because its code "
+            f"branched on `training` at\n  {scope.branch.frames[-1]}: {scope.branch.frames[-1].text.strip()}\n"
+            f"called from {scope.site.quote()}\nCall `eval()` on the model and record it again."
+        )
+    if program.targets:
+        if missing := gradients.intersection(program.targets):
+            raise Refusal(f"`for_eval()` has no backward pass, and `{missing.pop().name}` needs one.")
+        nodes = dependencies(nodes, roots=set(nodes) - program.silent)
+    return program.keeping(nodes, flags=())
+
+
+def _has_flag(node: Node) -> bool:
+    return training_flag(node.op, node.args) is not None
+
+
+def _counts_batches(node: Node) -> bool:
+    """Batch norm counts its training batches, and reads the count where it has no momentum."""
+    return any((value.name or "").endswith("num_batches_tracked") for value in node.inputs[:1])
+
+
+def _evaluating(node: Node) -> Node:
+    if node.op == "scaled_dot_product_attention":
+        (position, name), off = (4, "dropout_p"), 0.0
+    elif flag := training_flag(node.op, node.args):
+        (position, name), off = flag, False
+    else:
+        return node
+    if node.op.endswith("_norm"):
+        # With no running statistics, evaluation uses those of the batch too.
+        if argument(node.args, node.kwargs, 1, "running_mean") is None:
+            return node
+        changes: dict[str, object] = {"writes": ()}
+    else:
+        changes = {"random": False}
+    args, kwargs = list(node.args), dict(node.kwargs)
+    if position < len(args):
+        args[position] = off
+    else:
+        kwargs["train" if "train" in kwargs else name] = off
+    return node.copy(args=tuple(args), kwargs=kwargs, **changes)

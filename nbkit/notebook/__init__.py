@@ -1,0 +1,1 @@
+"""Magics, display and widgets: the only place that imports IPython."""

@@ -1,0 +1,83 @@
+"""Telling the recorder when cells begin and end, and which cell a frame belongs to."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from nbkit.notebook import compat
+from nbkit.record import modes, sources, workspaces
+
+
+class Cells:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.number: int | None = None
+        self._timed: dict[Any, tuple[int | None, list[str]]] = {}
+
+    def connect(self) -> None:
+        self.shell.events.register("pre_run_cell", self.before)
+        self.shell.events.register("post_run_cell", self.after)
+        sources.notebook.cell_of = self.cell_of
+        sources.notebook.runner = compat.cell_runner(self.shell)
+        sources.notebook.variables = self.shell.user_ns
+        # `%load_ext` is itself in a cell, whose next line may turn recording on.
+        history = self.shell.history_manager.input_hist_raw
+        self.number = len(history) - 1 or None
+        modes.begin_cell(history[-1], self.number)
+
+    def disconnect(self) -> None:
+        self.shell.events.unregister("pre_run_cell", self.before)
+        self.shell.events.unregister("post_run_cell", self.after)
+        modes.leave_notebook()
+        vars(sources.notebook).update(vars(sources.Notebook()))
+
+    def before(self, info: Any) -> None:
+        if compat.inside_a_cell(self.shell):
+            return
+        # The history holds the earlier cells, and an empty entry for In[0].
+        self.number = len(self.shell.history_manager.input_hist_raw) if info.store_history else None
+        modes.begin_cell(getattr(info, "cell_id", None) or info.raw_cell, self.number)
+
+    def after(self, result: Any) -> None:
+        if compat.inside_a_cell(self.shell):
+            return
+        recording = workspaces.recording_of()
+        failure, error = recording.failure, getattr(result, "error_in_exec", None)
+        # A failure that the cell's own code caught is none of the user's concern.
+        if failure and failure.report and failure.report.node and error is None:
+            if failure.report.node.site.run is recording.stack.run and recording in modes.state.begun:
+                recording.failure = None
+        modes.end_cell()
+
+    def cell_of(self, frame: FrameType) -> tuple[int | None, Sequence[str]] | None:
+        filename = frame.f_code.co_filename
+        if filename.startswith("<timed"):
+            return self._timed_cell(frame)
+        lines = linecache.getlines(filename)
+        if (
+            frame.f_code.co_name == "<module>"
+            and frame.f_back
+            and frame.f_back.f_code is sources.notebook.runner
+        ):
+            return self.number, lines
+        if not re.search(r"<ipython-input-|ipykernel_\d+|ipython-input-\d+", filename):
+            return None
+        number = compat.cell_number(self.shell, filename) or self._number_of("".join(lines))
+        return number, lines
+
+    def _number_of(self, source: str) -> int | None:
+        history = self.shell.history_manager.input_hist_parsed
+        return next((n for n in range(len(history) - 1, 0, -1) if history[n].strip() == source.strip()), None)
+
+    def _timed_cell(self, frame: FrameType) -> tuple[int | None, list[str]]:
+        if frame.f_code not in self._timed:
+            text = compat.timed_source(frame) or ""
+            todo = [frame.f_code]
+            while todo:
+                self._timed[code := todo.pop()] = (self.number, text.splitlines(keepends=True))
+                todo += [const for const in code.co_consts if isinstance(const, type(code))]
+        return self._timed[frame.f_code]

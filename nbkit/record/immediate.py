@@ -1,0 +1,168 @@
+"""Immediate mode: run each op, then record it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbkit import compat
+from nbkit.graph import primitives
+from nbkit.graph.node import Node, Value
+from nbkit.graph.ops import Op
+from nbkit.graph.structure import leaves, replace
+from nbkit.record import deferred, following
+from nbkit.record.generators import Generators
+from nbkit.record.reads import number_of
+from nbkit.record.recorder import Operands, Recorder
+from nbkit.record.sizes import Symbol
+from nbkit.record.stack import Place
+from nbkit.record.tracker import new_value
+from nbkit.replay import streams
+
+
+class Immediate(Recorder):
+    mode = "immediate"
+    runs = True
+
+    def compute(
+        self,
+        op: Op,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        place: Place,
+        run: Callable[[Node, Operands], Any] | None = None,
+        role: str | None = None,
+        **unused: Any,
+    ) -> Any:
+        """`run` makes the call in place of `func`; with a `role`, the result is new state."""
+        __tracebackhide__ = True
+        node, operands = self.begin(op, func, args, kwargs, place)
+        free = False
+        for value, operand in operands.items():
+            if value.examples is not None:
+                args, kwargs = self._make_real(args, kwargs, operand)
+                free = free or len(value.examples or ()) > 1
+        if node.writes:
+            self.before_write(node, operands)
+        if node.random:
+            node.draws = streams.save(streams.sources(node))
+        try:
+            result = func(*args, **kwargs) if run is None else run(node, operands)
+        except Exception as error:
+            self.fail(node, error, operands)
+            raise
+        try:
+            self._record(node, operands, result, place, role)
+            if free:
+                following.follow(self.recording, node, operands)
+        except Exception as error:
+            # The op has run, and recording must not change that.
+            warnings.warn(f"nbkit could not record `{op.name}` at {place.source}: {error!r}", stacklevel=1)
+            self.lose(place, f"nbkit failed to record it ({error!r})")
+        return result
+
+    def _make_real(self, args: Any, kwargs: Any, operand: Any) -> Any:
+        if isinstance(operand, Symbol):
+            return self.reads.numbers((args, kwargs))
+        deferred.make_real(operand)
+        return args, kwargs
+
+    def before_write(self, node: Node, operands: Operands) -> None:
+        self.recording.watch.before_write([(v, t) for v, t in operands.items() if v.memory in node.writes])
+        for memory in node.writes:
+            self.tracker.preserve(memory)
+
+    def _record(self, node: Node, operands: Operands, result: Any, place: Place, role: str | None) -> None:
+        if isinstance(result, torch.Tensor):
+            node.result = self._adopt(node, result, operands)
+        elif result is None:
+            if (
+                node.writes
+                and node.args
+                and type(node.args[0]) is Value
+                and node.args[0].memory in node.writes
+            ):
+                node.result = self._adopt(node, operands[node.args[0]], operands)
+                node.returns_first = node.result is not None
+        elif leaves(result, torch.Tensor):
+            node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, operands))
+        elif not node.opaque and not node.writes:
+            if operands:
+                self.reads.guard("value", node.op, node.func, node.args, result, place, **node.kwargs)
+            return
+        if node.random:
+            self.recording.note(Generators).after_draw(node)
+        if node.writes and self.reads.waiting:
+            self.reads.written(node.writes)
+        self.finish(node, result, place, role)
+        self.recording.watch.after(operands, node.outputs)
+
+    def _adopt(self, node: Node, tensor: torch.Tensor, operands: Operands) -> Value | None:
+        value, base, same = new_value(tensor, node.site), None, False
+        for operand, real in operands.items():
+            if real is tensor:
+                base, same = operand, True
+                break
+            if base is None and operand.dtype is not None and compat.is_alias(real, tensor):
+                base = operand
+        if base is not None and not same:
+            value.contiguous = base.contiguous if node.op in ("data", "detach") else _in_order(tensor)
+        adopted = self.adopt(node, tensor, value, base, same)
+        if adopted is not None:
+            self.recording.watch.saw(
+                node, adopted, tensor, base if not same or base.live or value.live else None
+            )  # type: ignore[union-attr]
+        return adopted
+
+    def unrecorded(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def backward(self, node: Node, operands: Operands, args: Any, kwargs: Any) -> tuple[Any, list[Value]]:
+        __tracebackhide__ = True
+        deferred.make_real((args, kwargs))
+        watch = self.recording.watch
+        with watch.backward(leaves(args[:1], torch.Tensor), self.recording.nodes) as watched:
+            try:
+                result = node.func(*args, **kwargs)
+            except Exception as error:
+                self.fail(node, error, operands, watched.stopped_at())
+                raise
+        watch.after_backward(node, watched, result or [leaf.grad for leaf in watched.leaves])
+        if result is not None:
+            node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, {}))
+        return result, [value for leaf in watched.leaves if (value := self.tracker.known(leaf))]
+
+    def gradient(self, node: Node, tensor: torch.Tensor, of: Value) -> torch.Tensor | None:
+        if (gradient := tensor.grad) is not None:
+            node.result = new_value(gradient, node.site)
+            # Large, so that a view of it is not kept either: the next backward pass writes to it.
+            node.result.large = True
+            self.tracker.bind(gradient, node.result)
+            if of.examples is not None and len(of.examples) > 1:
+                node.result.shape, node.result.examples = of.shape, following.without_grad(of.examples)
+        return gradient
+
+    def contents(self, operands: Operands, place: Place) -> Operands:
+        return replace(operands, Symbol, number_of)
+
+    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        source = args[0]
+        role = (
+            "parameter"
+            if isinstance(source, torch.nn.Parameter)
+            else "leaf"
+            if source.requires_grad
+            else None
+        )
+        copied = self.compute(op, primitives.deepcopy, (source,), {}, place, lambda *_: func(*args), role)
+        if value := self.tracker.known(copied):
+            value.copied = True
+        return copied
+
+
+def _in_order(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous()

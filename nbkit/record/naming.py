@@ -1,0 +1,111 @@
+"""Finding what the user calls a tensor or a module."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+from nbkit import compat
+from nbkit.graph.origin import ModuleInfo
+from nbkit.record.sources import is_library, is_ours, notebook
+
+_HISTORY = ("In", "Out")
+
+
+def namespaces(frame: FrameType | None = None) -> list[Mapping[str, Any]]:
+    """The variables that the user's running code can see, outermost first."""
+    found: dict[int, Mapping[str, Any]] = {}
+    frame = frame or sys._getframe()
+    while frame is not None and frame.f_code is not notebook.runner:
+        filename = frame.f_code.co_filename
+        if not is_ours(filename) and not is_library(filename):
+            for space in (frame.f_locals, frame.f_globals):
+                found.pop(id(space), None)
+                found[id(space)] = space
+        frame = frame.f_back
+    found.pop(id(notebook.variables), None)
+    return [notebook.variables, *reversed(found.values())]
+
+
+def variables(space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    # A copy, since another thread may be defining something.
+    for name, item in list(space.items()):
+        if type(name) is str and name.isidentifier() and name[0] != "_" and name not in _HISTORY:
+            yield name, item
+
+
+def variable_of(wanted: Any, spaces: list[Mapping[str, Any]]) -> str | None:
+    """The variable that holds this object, or else its key in a small dict, as in a batch."""
+    for space in spaces:
+        for name, item in variables(space):
+            if item is wanted and name != "self":
+                return name
+    for space in spaces:
+        for _, item in variables(space):
+            if type(item) is dict and len(item) <= 16:
+                for key, inner in variables(item):
+                    if inner is wanted:
+                        return key
+    return None
+
+
+class Modules:
+    """The modules that a recording has met, each under its path from the user's variable."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, ModuleInfo] = {}
+        self._named: set[ModuleInfo] = set()
+
+    def get(self, module: torch.nn.Module) -> ModuleInfo | None:
+        info = self._known.get(id(module))
+        return info if info is not None and info.get() is module and info.path else None
+
+    def add(
+        self, root: torch.nn.Module, name: str, by_user: bool
+    ) -> list[tuple[torch.nn.Module, ModuleInfo]]:
+        """Name a module and all those inside it, and return the ones that got a new name."""
+        if self._info(root) in self._named:
+            return []
+        added = []
+        for path, module in root.named_modules(prefix=name):
+            info = self._info(module)
+            # A layer that has its own variable is still known best as part of its model.
+            if not info.path or (by_user and (info not in self._named or "." not in info.path)):
+                info.path = path
+                added.append((module, info))
+            if by_user:
+                self._named.add(info)
+        return added
+
+    def owner_of(self, tensor: torch.Tensor, likely: ModuleInfo | None) -> tuple[ModuleInfo, str, str] | None:
+        """(module, attribute, role) for a tensor that a known module holds."""
+        for info in (likely, *self._known.values()) if likely else self._known.values():
+            if info.path and (module := info.get()) is not None:
+                for role, name, held in tensors_of(module):
+                    if held is tensor:
+                        return info, name, role
+        return None
+
+    def forget_dead(self) -> None:
+        self._known = {key: info for key, info in self._known.items() if info.get() is not None}
+        self._named.intersection_update(self._known.values())
+
+    def _info(self, module: torch.nn.Module) -> ModuleInfo:
+        info = self._known.get(id(module))
+        if info is None or info.get() is not module:
+            info = self._known[id(module)] = ModuleInfo("", type(module).__name__, weakref.ref(module))
+        return info
+
+
+def tensors_of(module: torch.nn.Module) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """(role, name, tensor) for what the module itself holds."""
+    tables = {"parameter": compat.parameters_of(module), "buffer": compat.buffers_of(module)}
+    for role, table in {**tables, "attribute": module.__dict__}.items():
+        for name, item in list(table.items()):
+            if isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item):
+                yield role, name, item

@@ -1,0 +1,154 @@
+"""Patches for the ways of making, seeding and differentiating that bypass torch function modes."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import BackwardHook, RemovableHandle
+
+from nbkit import compat
+from nbkit.graph import primitives
+from nbkit.graph.node import HOOKS, Kind, Node
+from nbkit.graph.ops import Op
+from nbkit.record.calls import Spy, record_call
+from nbkit.record.patching import Patches, routed
+from nbkit.record.recorder import Handles, Recorder, active
+from nbkit.record.stack import Place
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch, "from_numpy", _from_numpy)
+    patches.wrap(torch.nn.Parameter, "__new__", _parameter, static=True)
+    patches.wrap(torch.Tensor, "set_", partial(_as_op, Op("set_", writes=_first)))
+    truncated = Op("trunc_normal_", writes=_first, draws=lambda args, kwargs: True)
+    patches.wrap(
+        torch.nn.init, compat.TRUNCATED_NORMAL, partial(_as_op, truncated, like=lambda t, *a, **k: t)
+    )
+    for owner, name in compat.seed_entries():
+        patches.wrap(owner, name, partial(_seed, "manual_seed"))
+    for owner in (torch, torch.random):
+        patches.wrap(owner, "seed", partial(_seed, "seed"))
+        patches.wrap(owner, "set_rng_state", partial(_seed, "set_rng_state"))
+        patches.wrap(owner, "get_rng_state", _get_rng_state)
+    for name in ("manual_seed", "manual_seed_all"):
+        patches.wrap(torch.cuda, name, partial(_seed, f"cuda.{name}"))
+    for owner, name, op in compat.transform_entries():
+        patches.wrap(owner, name, partial(_whole, op))
+    patches.set(compat.FunctionBase, "apply", classmethod(routed(_apply, _custom_function)))
+    for name in ("setup_input_hook", "setup_output_hook"):
+        patches.wrap(BackwardHook, name, partial(_whole, "backward_hook"))
+    patches.wrap(RemovableHandle, "remove", _remove_hook)
+    patches.set(
+        torch.overrides, "has_torch_function", partial(_overridden, torch.overrides.has_torch_function)
+    )
+    patches.wrap(torch, "compile", partial(_compile, patches))
+    if undo := compat.compiler_off():
+        patches.callback(undo)
+
+
+def _first(args: Any, kwargs: Any) -> Any:
+    return args[0]
+
+
+def _from_numpy(recorder: Recorder, place: Place, original: Any, array: Any) -> torch.Tensor:
+    with compat.set_aside(recorder):
+        return recorder.from_data("from_numpy", original(array), place)
+
+
+def _parameter(
+    recorder: Recorder, place: Place, original: Any, cls: type, data: Any = None, requires_grad: bool = True
+) -> Any:
+    with compat.set_aside(recorder):
+        if not isinstance(data, torch.Tensor):
+            return original(cls, data, requires_grad)
+        return recorder.compute(
+            Op("parameter"),
+            primitives.parameter,
+            (data, requires_grad),
+            {},
+            place,
+            run=lambda *_: original(cls, data, requires_grad),
+            like=_like_parameter,
+            role="parameter",
+        )
+
+
+def _like_parameter(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return data.detach().requires_grad_(requires_grad)
+
+
+def _as_op(
+    op: Op, recorder: Recorder, place: Place, original: Any, *args: Any, like: Any = None, **kwargs: Any
+) -> Any:
+    with compat.set_aside(recorder):
+        return recorder.compute(op, original, args, kwargs, place, like=like)
+
+
+def _seed(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+    with compat.set_aside(recorder):
+        result = original(*args, **kwargs) if recorder.runs else None
+        func = torch.random.manual_seed if name == "manual_seed" else original
+        recorder.effect(
+            Kind.SETTING, name, getattr(func, "__wrapped__", func), args, kwargs, place
+        ).random = True
+    if recorder.runs:
+        return result
+    return {"manual_seed": torch.default_generator, "seed": torch.initial_seed()}.get(name)
+
+
+def _get_rng_state(recorder: Recorder, place: Place, original: Any) -> torch.Tensor:
+    with compat.set_aside(recorder):
+        # A checkpoint saves the state for its own use.
+        if place.caller is not None and place.caller.package == "torch.utils.checkpoint":
+            return original()
+        like = partial(torch.empty, len(original()), dtype=torch.uint8)
+        return recorder.compute(Op("get_rng_state"), original, (), {}, place, like=like)
+
+
+def _whole(op: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return record_call(recorder, op, original, args, kwargs, place)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    return super(compat.FunctionBase, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def _custom_function(
+    recorder: Recorder, place: Place, original: Any, cls: Any, *args: Any, **kwargs: Any
+) -> Any:
+    __tracebackhide__ = True
+    return record_call(recorder, f"{cls.__name__}.apply", partial(original, cls), args, kwargs, place)
+
+
+def _remove_hook(recorder: Recorder, place: Place, original: Any, handle: RemovableHandle) -> None:
+    original(handle)
+    if (value := recorder.recording.note(Handles).get(handle)) is not None:
+        node = Node("remove_hook", original, (value,), {}, None, place)
+        node.writes = (HOOKS,)
+        recorder.append(node)
+
+
+def _overridden(original: Any, arguments: Any) -> bool:
+    """Attention layers skip their fused kernels for any mode, and that changes padded positions."""
+    modes = [compat.mode_at(index) for index in range(compat.mode_count())]
+    if active() is None and not any(isinstance(mode, Spy) for mode in modes):
+        return original(arguments)
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return any(
+        type(item) not in plain and hasattr(item, "__torch_function__") and not hasattr(item, "has_no_value")
+        for item in arguments
+    )
+
+
+def _compile(
+    patches: Patches, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """This may be the first import of the compiler, which `install` could not switch off yet."""
+    with compat.set_aside(recorder):
+        compiled = original(*args, **kwargs)
+    if undo := compat.compiler_off():
+        patches.callback(undo)
+    return compiled

@@ -1,0 +1,268 @@
+"""What Python reads from tensors. A read becomes a guard, unless it only looks or follows a free size."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from nbkit.graph import primitives
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Guard, Kind, Node, Value, fill
+from nbkit.graph.ops import Op, describe
+from nbkit.graph.origin import Site
+from nbkit.graph.structure import leaves, replace
+from nbkit.record import deferred, syntax
+from nbkit.record.examples import FreeSizes
+from nbkit.record.sizes import FreeFloat, FreeSize, Symbol
+from nbkit.record.stack import Place
+
+if TYPE_CHECKING:
+    from nbkit.record.recorder import Recorder
+
+# An array up to this many bytes is watched for writes that reach a tensor through shared memory.
+_WATCHED_ARRAY = 1 << 20
+_RANK = ("dim", "ndim", "ndimension")
+
+
+class Reads:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        # Whether `before_op` has anything to do.
+        self.waiting = False
+        # Guards for reads that look like looking, until their statement ends without an op using them.
+        self._looks: dict[Place, Node] = {}
+        self._arrays: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, Place]] = {}
+
+    def guard(
+        self, what: str, op: str, func: Any, args: Any, expected: Any, place: Place, **kwargs: Any
+    ) -> None:
+        """`args` is a template, with values in place of tensors."""
+        node = Node(op, func, args, kwargs, None, place)
+        node.kind, node.scope = Kind.GUARD, self.recorder.recording.stack.scope
+        node.guard = Guard(what, expected, place.at_stake)
+        node.quiet = what != "value" and not (what == "size" and place.by_user)
+        if place.looker is None:
+            self._keep(node)
+        else:
+            self._looks[place], self.waiting = node, True
+
+    def _keep(self, node: Node) -> None:
+        assert node.guard is not None
+        if isinstance(node.guard.expected, (np.ndarray, list)):
+            node.guard = Guard(node.guard.what, copy.deepcopy(node.guard.expected), node.guard.at_stake)
+        self.recorder.append(node)
+
+    def before_op(self, place: Place, arguments: Any) -> None:
+        """In `outs.append(x / x.max().item())` the read is more than a look: an op around it follows."""
+        for read, node in list(self._looks.items()):
+            looker = read.looker
+            assert looker is not None
+            depth = read.spots.index(looker)
+            now = place.spots[depth] if depth < len(place.spots) else None
+            if (
+                now is None
+                or now.code is not looker.code
+                or not syntax.statement_span(looker).contains(now.span)
+            ):
+                del self._looks[read]
+            elif now.span.contains(looker.span) and (now.span != looker.span or read.caller is not looker):
+                # A helper that only returns a number is simply being called again.
+                if now.span != looker.span or read.own[-1] is looker:
+                    self._keep(self._looks.pop(read))
+        if self._arrays:
+            known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
+            self.check_arrays({value.memory for value in known})
+        self.waiting = bool(self._looks or self._arrays)
+
+    def same_type(self, value: Value, place: Any) -> None:
+        for getter, expected in ((torch.Tensor.dtype, value.dtype), (torch.Tensor.device, value.device)):
+            node = Node(getter.__name__, getter.__get__, (value,), {}, None, place)  # type: ignore[attr-defined]
+            node.kind, node.guard, node.quiet = Kind.GUARD, Guard("layout", expected), True
+            self.recorder.append(node)
+
+    # Values.
+
+    def value(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        recorder = self.recorder
+        node, operands = recorder.begin(op, func, args, kwargs, place)
+        if not recorder.runs and op.name == "bool" and self._is_check(operands, place):
+            result = True
+        else:
+            real = recorder.contents(operands, place)
+            result = func(*fill(node.args, real.__getitem__), **fill(node.kwargs, real.__getitem__))
+        self.guard("value", op.name, func, node.args, result, place, **node.kwargs)
+        if isinstance(result, np.ndarray) and recorder.runs and not place.looker:
+            self.watch_array(args[0], place)
+        return result
+
+    def _is_check(self, operands: Any, place: Place) -> bool:
+        """A check that graph mode cannot make is taken to pass; the replay makes it."""
+        if place.within("torch.distributions") and place.caller and "valid" in place.caller.frame.text:
+            return True
+        return (
+            any(v.placeholder for v in operands)
+            and place.caller is not None
+            and syntax.is_asserted(place.caller)
+        )
+
+    def watch_array(self, tensor: torch.Tensor, place: Place) -> None:
+        value = self.recorder.tracker.known(tensor)
+        if value is not None and tensor.nbytes <= _WATCHED_ARRAY:
+            self._arrays[value.memory] = (weakref.ref(tensor), tensor.detach().clone(), place)
+            self._arrays = {memory: entry for memory, entry in self._arrays.items() if entry[0]() is not None}
+            self.waiting = True
+
+    def written(self, memories: Any) -> None:
+        """Torch wrote these, so what their arrays hold now is no news."""
+        for memory in memories:
+            if memory in self._arrays and (tensor := self._arrays[memory][0]()) is not None:
+                self.watch_array(tensor, self._arrays[memory][2])
+
+    def check_arrays(self, memories: Any = None) -> None:
+        """Record what numpy wrote into a tensor's memory, as a copy of the new contents."""
+        tracker = self.recorder.tracker
+        for memory in [m for m in self._arrays if memories is None or m in memories]:
+            ref, before, place = self._arrays[memory]
+            if (tensor := ref()) is None or (value := tracker.known(tensor)) is None:
+                del self._arrays[memory]
+            elif tensor.shape == before.shape and not _identical(tensor, before):
+                tracker.preserve(memory, before)
+                now = tensor.detach().clone()
+                source = tracker.add_input(now, place, "input", None)
+                node = Node("copy_", torch.Tensor.copy_, (value, source), {}, None, place)
+                node.writes, node.ambient = (memory,), node.ambient._replace(grad=False)
+                self.recorder.append(node)
+                self._arrays[memory] = (ref, now, place)
+
+    # Types and sizes.
+
+    def layout(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        if not args or not isinstance(args[0], torch.Tensor):
+            return func(*args, **kwargs)
+        value = self.recorder.value_of(args[0], place)
+        if not self.recorder.runs and value.examples:
+            result = deferred.about(value, func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if not (_is_fixed(value) and op.name in _RANK):
+            self.guard("layout", op.name, func, (value, *args[1:]), result, place, **kwargs)
+        return result
+
+    def size(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        tensor = args[0]
+        value = self.recorder.value_of(tensor, place)
+        dim = 0 if op.name == "len" else next(iter((*args[1:], *kwargs.values())), None)
+        if value.examples is None or (self.recorder.runs and len(value.examples) == 1):
+            result = func(*args, **kwargs)
+            if tensor.is_nested:
+                return result
+            shape = tensor.shape
+        else:
+            # For a dimension that does not exist, this raises what torch would.
+            deferred.about(value, func, args, kwargs)
+            used = range(len(value.shape)) if dim is None else [dim % len(value.shape)]
+            shape = [self._free(value, tensor, d, place) if d in used else 1 for d in range(len(value.shape))]
+            whole = op.name in ("shape", "size")
+            result = shape[dim] if dim is not None else torch.Size(shape) if whole else math.prod(shape)
+        if not _is_fixed(value):
+            dims = (dim,) if dim is not None else place.dims if op.name in ("shape", "size") else None
+            if any(isinstance(size, Symbol) for size in shape):
+                candidates = range(len(shape)) if dims is None else dims
+                dims = tuple(d for d in candidates if d < len(shape) and not isinstance(shape[d], Symbol))
+            if dims != ():
+                expected = tuple(shape) if dims is None else tuple(_at(shape, d) for d in dims)
+                self.guard("size", "size", primitives.sizes, (value, dims), expected, place)
+        return result
+
+    def _free(self, value: Value, tensor: torch.Tensor, dim: int, place: Place) -> Any:
+        if isinstance(size := value.shape[dim], int):
+            return size
+        assert value.examples is not None
+        numbers = tuple(
+            meta.shape[dim] if meta and dim < len(meta.shape) else None for meta in value.examples
+        )
+        vague = size is None or (size == "?" and value.vague)
+        node = Node("size", torch.Tensor.size, (value, dim), {}, None, place)
+        return self._symbol(
+            node, numbers, value.placeholder, vague, tensor.size(dim) if self.recorder.runs else None
+        )
+
+    def _symbol(self, node: Node, numbers: Any, placeholder: str | None, vague: bool, real: Any) -> Symbol:
+        recording = self.recorder.recording
+        value = Value((), None, None, False, node.site)
+        first = next(number for number in numbers if number is not None)
+        value.examples, value.placeholder, value.vague = numbers, placeholder, vague
+        value.label = str(recording.note(FreeSizes).label(numbers, False)) if type(first) is int else "?"
+        node.kind, node.result, node.optional, node.scope = Kind.SIZE, value, True, recording.stack.scope
+        self.recorder.append(node)
+        if real is None and not (placeholder or vague):
+            real = numbers[0]
+        return (FreeSize if isinstance(first, int) else FreeFloat)(value, real, recording)
+
+    def arithmetic(self, func: Any, args: tuple[Any, ...], fixes: bool, place: Place) -> Any:
+        """Python computes with a free size. If that `fixes` it, the outcome becomes a guard."""
+        name = describe(func).name.rstrip("_")
+        node, operands = self.recorder.begin(Op(name), func, args, {}, place)
+        worlds = max((len(value.examples or ()) for value in operands), default=0)
+        numbers = tuple(_in_world(node, world) for world in range(worlds))
+        known = all(symbol.number is not None for symbol in operands.values())
+        placeholder = next((value.placeholder for value in operands if value.placeholder), None)
+        real = func(*self.numbers(args)) if known else None
+        if not operands or (not fixes and any(number is not None for number in numbers)):
+            return (
+                self._symbol(node, numbers, placeholder, any(v.vague for v in operands), real)
+                if operands
+                else real
+            )
+        if real is None and placeholder:
+            real = next((number for number in numbers if number is not None), None)
+            # An example can stand in for a comparison, since the guard checks it. Not for the size itself.
+            if not isinstance(real, bool):
+                raise Refusal(
+                    f"Python needs a number at {place.quote()}\nbut the size `{next(iter(operands)).label}` of the "
+                    f"placeholder `{placeholder}` is free. Read it with `.size(0)` or `.shape[0]` and pass it "
+                    "straight to torch (`len`, `int` and `range` need a number), fix the size, or use `%mode off`."
+                )
+        elif real is None:
+            real = func(*fill(node.args, self.recorder.contents(operands, place).__getitem__))
+        self.guard("size", name, func, node.args, real, place)
+        return real
+
+    def numbers(self, tree: Any) -> Any:
+        """`tree` with a plain number for each free size."""
+        return replace(tree, Symbol, number_of) if leaves(tree, Symbol) else tree
+
+
+def number_of(symbol: Symbol) -> Any:
+    if symbol.number is None:
+        site: Site = symbol.value.site
+        raise Refusal(
+            f"The size read in graph mode at {site.quote()}\nhas no value yet. Read it again after `%mode off`."
+        )
+    return symbol.number
+
+
+def _in_world(node: Node, world: int) -> Any:
+    try:
+        return node.func(*fill(node.args, lambda value: operator.pos(value.examples[world])))  # type: ignore[index]
+    except (TypeError, ArithmeticError):
+        return None
+
+
+def _is_fixed(value: Value) -> bool:
+    """The shape of a parameter or buffer is checked once, when one is fed."""
+    return value.live is not None and value.live.role in ("parameter", "buffer")
+
+
+def _at(shape: Any, dim: int) -> Any:
+    return shape[dim] if -len(shape) <= dim < len(shape) else None
+
+
+def _identical(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(tensor, other) or torch.allclose(tensor, other, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,147 @@
+"""Computing a value of graph mode on demand."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nbkit.graph.depend import dependencies
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Kind, Live, Node, Value, fill, input_node
+from nbkit.graph.origin import Site
+from nbkit.graph.program import Program, with_inputs
+from nbkit.graph.startup import find_state, split
+from nbkit.record.deferred import Deferred, first_meta
+from nbkit.record.recording import Recording
+from nbkit.replay import streams
+from nbkit.replay.initialise import start_waiting
+from nbkit.replay.plan import Plan, draws
+
+# A draw of more elements than this is not made just to keep the stream in step.
+_LARGEST_SKIPPED_DRAW = 1 << 24
+
+
+def realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> None:
+    """Make a tensor real, and with it the others that its computation passes through."""
+    value = tensor.value
+    if value.live is not None and value.live.pending and (startup := _whole(recording)).is_state(value):
+        with streams.untouched() if in_graph_mode else contextlib.nullcontext():
+            start_waiting(startup, [value])
+    else:
+        job = _Evaluation(recording, [value], None)
+        # Together, so that they share memory and autograd history as they would have.
+        memories = {v.memory for node in job.nodes for v in node.outputs}
+        related = [
+            other
+            for other in recording.tracker.table.values()
+            if other.memory in memories and isinstance(other.ref(), Deferred) and not other.placeholder
+            if other.live is None or other.memory not in job.startup.state
+        ]
+        with contextlib.suppress(Refusal):
+            job = _Evaluation(recording, [value, *(v for v in related if v is not value)], None)
+        for made, real in zip(job.values, job.run(in_graph_mode)):
+            handle = tensor if made is value else made.ref()
+            if isinstance(handle, Deferred):
+                owned = recording.tracker.known(real) is not None or isinstance(real, torch.nn.Parameter)
+                handle.become(real.view_as(real) if owned else real)
+                recording.tracker.bind(handle, made)
+                if made.live is not None:
+                    made.live.pending = False
+    if value.examples is not None and len(value.examples) == 1:
+        value.examples = None
+
+
+def evaluate(recording: Recording, values: Sequence[Value], site: Site | None) -> tuple[Any, ...]:
+    """What Python needs at `site`, leaving every tensor and random stream as it is."""
+    return _Evaluation(recording, values, site).run(in_graph_mode=True)
+
+
+def _whole(recording: Recording) -> Program:
+    state = find_state(recording.nodes)
+    first, _, silent = split(recording.nodes, state)
+    return Program(with_inputs(first), state=state, silent=frozenset(silent))
+
+
+class _Evaluation:
+    def __init__(self, recording: Recording, values: Sequence[Value], site: Site | None) -> None:
+        self.recording, self.values = recording, values
+        asked = f"Python needs a value at {site.quote()}\nbut it" if site else None
+        subject = asked or f"The graph-mode tensor made at {values[0].site.quote()}\nhas no value, and it"
+        if name := next((value.placeholder for value in values if value.placeholder), None):
+            raise Refusal(
+                f"{subject} depends on the placeholder `{name}`.\n"
+                f"Use `%mode off` for plain torch, and get the value with `graph.run({{{name!r}: ...}})`."
+            )
+        recorded = [node for node in recording.nodes if not node.error]
+        self.startup = _whole(recording)
+        state = self.startup.state
+        unapplied = {memory for node in recorded if node.deferred for memory in node.writes}
+        # What is already real is used as it is.
+        real = {
+            value: tensor
+            for node in recorded
+            for value in node.outputs
+            if value.live is None and value.memory not in unapplied and (tensor := value.peek()) is not None
+        }
+        needed = dependencies(recorded, values, state=state, given=real)
+        sources = {value: input_node(value, Live("input", tensor)) for value, tensor in real.items()}
+        alone = [Node("", None, (tuple(values),), {}, None, values[0].site)]
+        self.nodes = with_inputs([*needed, *alone], sources)[:-1]
+        if update := self._update_before(recorded, needed):
+            raise Refusal(
+                f"{subject} follows the update recorded at {update.site.quote()}\n"
+                "which graph mode has not applied. Use `%mode off` and run the graph to get the value."
+            )
+
+    def _update_before(self, recorded: list[Node], needed: list[Node]) -> Node | None:
+        """A recorded write to state, before a node that reads that state."""
+        state, initialising, reading = self.startup.state, set(self.startup.nodes), set(needed)
+        updates: dict[int, Node] = {}
+        for node in recorded:
+            if node in reading:
+                if found := next((updates[v.memory] for v in node.inputs if v.memory in updates), None):
+                    return found
+            elif node.deferred and node not in initialising:
+                updates.update((memory, node) for memory in node.writes if memory in state)
+        return next((updates[value.memory] for value in self.values if value.memory in updates), None)
+
+    def run(self, in_graph_mode: bool) -> tuple[Any, ...]:
+        with streams.untouched() if in_graph_mode else contextlib.nullcontext():
+            start_waiting(self.startup, [node.result for node in self.nodes if node.kind is Kind.INPUT])
+            if waiting := [node for node in self.nodes if draws(node) and node.draws is None]:
+                _settle_draws(self.recording.nodes, waiting, in_graph_mode)
+        return Plan(Program(self.nodes, state=self.startup.state), (), self.values).trial(())
+
+
+def _settle_draws(recorded: list[Node], waiting: list[Node], in_graph_mode: bool) -> None:
+    """Decide where in the random stream each node draws, by going through all draws in their order.
+
+    Only sizes move a stream, so ones can stand in for the operands.
+    """
+    nodes = [node for node in recorded[: recorded.index(waiting[-1]) + 1] if node.random and not node.error]
+    seeds = [i for i, node in enumerate(nodes) if node.kind is Kind.SETTING and node.deferred]
+    # With no seed in play and no promise to leave the stream alone, these are simply its next draws.
+    apart = in_graph_mode or bool(seeds)
+    with streams.untouched(streams.of_nodes(nodes)) if apart else contextlib.nullcontext():
+        for node in nodes:
+            shapes = [value.shape for value in node.outputs]
+            known = all(isinstance(size, int) for shape in shapes for size in shape)
+            cheap = known and not node.opaque and sum(map(math.prod, shapes)) <= _LARGEST_SKIPPED_DRAW  # type: ignore
+            if not node.deferred or (node.draws is not None and not apart) or not (cheap or node in waiting):
+                continue
+            if draws(node):
+                streams.repeat(node)
+            with contextlib.suppress(Exception), torch.no_grad():
+                node.func(*fill(node.args, _stand_in), **fill(node.kwargs, _stand_in))
+
+
+def _stand_in(value: Value) -> Any:
+    if value.dtype is None:
+        return first_meta(value)
+    return torch.ones(
+        first_meta(value).shape if value.examples else value.shape, dtype=value.dtype, device=value.device
+    )  # type: ignore

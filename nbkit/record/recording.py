@@ -1,0 +1,102 @@
+"""A recording: the nodes so far, kept within a limit as cells come and go."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from nbkit import compat
+from nbkit.explain.incidents import Incident
+from nbkit.explain.watch import Watch
+from nbkit.graph import assemble
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.origin import Run, Site
+from nbkit.graph.program import Program
+from nbkit.record.stack import Stack
+from nbkit.record.tracker import Tracker
+
+# A recording this small is tidied as soon as a cell is run again.
+_SMALL = 2000
+
+
+class Recording:
+    def __init__(self, limit: int, budget: int) -> None:
+        self.limit = limit
+        self.nodes: list[Node] = []
+        self.watch = Watch(budget)
+        self.tracker = Tracker(self.append, self.watch)
+        self.stack = Stack(Run())
+        self.failure: Incident | None = None
+        # For each run that lost nodes to the limit, the site of one of them.
+        self.forgotten: dict[Run, Site] = {}
+        # What the parts of the recorder remember between cells, each under its own class.
+        self.notes: dict[type, Any] = {}
+        self._runs: dict[Hashable, tuple[Run, int]] = {}
+        self._cell: tuple[Hashable, int] | None = None
+        self._replaced = 0
+
+    def note(self, kind: Any) -> Any:
+        if kind not in self.notes:
+            self.notes[kind] = kind()
+        return self.notes[kind]
+
+    def append(self, node: Node) -> None:
+        node.sequence = compat.next_sequence()
+        self.nodes.append(node)
+        if len(self.nodes) > self.limit:
+            self._forget()
+
+    def begin_cell(self, key: Hashable, cell: int | None) -> None:
+        """Start a run of a cell. It replaces the last run that had the same key."""
+        self.end_cell()
+        if key in self._runs:
+            run, count = self._runs.pop(key)
+            run.replaced = True
+            self._replaced += count
+            self.forgotten.pop(run, None)
+        self.stack = Stack(Run(cell))
+        self._cell = (key, len(self.nodes))
+
+    def end_cell(self) -> None:
+        if self._cell is None:
+            return
+        (key, start), self._cell = self._cell, None
+        if self.stack.run in self.forgotten or len(self.nodes) > start:
+            self._runs[key] = (self.stack.run, max(len(self.nodes) - start, 0))
+        # Tidying takes time in proportion to the recording, so it waits until it is worth as much.
+        if self._replaced and (len(self.nodes) < _SMALL or 4 * self._replaced > len(self.nodes)):
+            self._drop_replaced()
+
+    def program(self, cells: Collection[int] | None = None, also: Collection[Value] = ()) -> Program:
+        self.watch.check()
+        return assemble.assemble(self.nodes, self.tracker.names, self.forgotten, cells, also)
+
+    def named(self) -> dict[str, Value]:
+        """The variables that hold a value which a node still makes."""
+        made = {
+            value for node in assemble.without_replaced(self.nodes) for value in (*node.inputs, *node.outputs)
+        }
+        return {name: v for name, v in self.tracker.names.items() if v in made or not v.site.run.replaced}
+
+    def recent(self) -> Program:
+        self.watch.check()
+        return assemble.recent(self.nodes, self.tracker.names)
+
+    def _drop_replaced(self) -> None:
+        self.tracker.forget_dead()
+        # A graph-mode tensor that is still around needs its nodes to become real.
+        waiting = [v for v in self.tracker.table.values() if getattr(v.ref(), "has_no_value", False)]
+        self.nodes[:] = assemble.without_replaced(
+            self.nodes, [v for v in waiting if v.live is None or v.live.pending]
+        )
+        self._replaced = 0
+
+    def _forget(self) -> None:
+        """Drop the oldest quarter, so that the cost per node stays constant."""
+        count = len(self.nodes) - self.limit * 3 // 4
+        for node in self.nodes[:count]:
+            known = self.forgotten.get(node.site.run)
+            if node.kind is not Kind.INPUT and (known is None or known.loop() is None):
+                self.forgotten[node.site.run] = node.site
+        del self.nodes[:count]
+        self.tracker.forget_dead()

@@ -1,0 +1,124 @@
+"""From a running frame to its source text and syntax."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import site
+import sysconfig
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from nbkit.graph.origin import Frame
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages() + os.sep,
+    "<frozen ",
+    "<nbkit ",
+    "<decorator-gen",
+)
+
+
+@dataclass
+class Notebook:
+    """What the notebook layer tells the recorder. In a script it stays as it is here."""
+
+    # The cell number and source lines behind a frame, if it is a cell's.
+    cell_of: Callable[[FrameType], tuple[int | None, Sequence[str]] | None] = lambda frame: None
+    # The function that executes cells: stacks stop there.
+    runner: CodeType | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+notebook = Notebook()
+
+
+class Span(NamedTuple):
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+    def contains(self, other: Span) -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+
+def span_of(node: Any) -> Span:
+    return Span((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def is_library(filename: str) -> bool:
+    return filename.startswith(_INSTALLED) or "site-packages" in filename or "dist-packages" in filename
+
+
+class Source:
+    """The text of one cell or file."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.file = frame.f_code.co_filename
+        found = notebook.cell_of(frame)
+        self.cell, self.lines = found or (None, linecache.getlines(self.file, frame.f_globals))
+        self.library = found is None and (is_library(self.file) or is_ours(self.file))
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        try:
+            return ast.parse("".join(self.lines))
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+
+class Spot:
+    """One instruction of one function, and the syntax around it."""
+
+    def __init__(self, frame: FrameType, source: Source, position: tuple[Any, ...]) -> None:
+        self.code, self.source = frame.f_code, source
+        self.package = str(frame.f_globals.get("__name__"))
+        line, end_line, start, end = position
+        self.line = line or frame.f_lineno or 0
+        self.span = Span((self.line, start or 0), (end_line or self.line, end or 0))
+
+    @cached_property
+    def frame(self) -> Frame:
+        source, (start, end) = self.source, self.span
+        text = source.lines[self.line - 1].rstrip("\r\n") if 0 < self.line <= len(source.lines) else ""
+        # Python counts columns in UTF-8 bytes.
+        first, last = (
+            len(text.encode()[:column].decode(errors="ignore"))
+            for column in (start[1], end[1] if end[0] == start[0] else len(text.encode()))
+        )
+        around = () if source.library else self.path[:-1]
+        scope = max((i for i, node in enumerate(around) if isinstance(node, FUNCTIONS)), default=-1)
+        loops = tuple(node.lineno for node in around[scope + 1 :] if isinstance(node, LOOPS))
+        columns = (first, last) if last > first else None
+        return Frame(
+            source.file, self.line, text, source.cell, self.code.co_name, columns, source.library, loops
+        )
+
+    @cached_property
+    def path(self) -> list[Any]:
+        """The syntax nodes that contain the instruction, from the whole cell inwards."""
+        path: list[Any] = [self.source.tree]
+        while inner := next((n for n in _children(path[-1]) if span_of(n).contains(self.span)), None):
+            path.append(inner)
+        return path
+
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+
+
+def _children(node: ast.AST) -> Any:
+    for child in ast.iter_child_nodes(node):
+        if hasattr(child, "lineno"):
+            yield child
+        else:
+            yield from _children(child)

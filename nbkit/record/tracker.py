@@ -1,0 +1,241 @@
+"""Which value each real tensor is. A tensor that no node made becomes an input."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from nbkit import compat
+from nbkit.explain.watch import Watch
+from nbkit.graph import primitives
+from nbkit.graph.node import Live, Node, Value, input_node, lost_node
+from nbkit.graph.origin import ModuleInfo, Site
+from nbkit.record import naming, syntax
+from nbkit.record.stack import Place
+
+
+def new_value(tensor: torch.Tensor, site: Site) -> Value:
+    shape: Any = (None,) * tensor.dim() if tensor.is_nested else tensor.shape
+    return Value(shape, tensor.dtype, tensor.device, tensor.requires_grad, site)
+
+
+class Tracker:
+    def __init__(self, append: Callable[[Node], None], watch: Watch) -> None:
+        self.append, self.watch = append, watch
+        # By id, checked against `Value.ref`: Python reuses the id of a tensor that died.
+        self.table: dict[int, Value] = {}
+        self.names: dict[str, Value] = {}
+        self.modules = naming.Modules()
+        # The memories that recorded nodes wrote, to tell those writes from ones made out of sight.
+        self.written: set[int] = set()
+        # By memory: the tensors made from Python data that nothing has written yet.
+        self.constants: dict[int, Live] = {}
+        # Tensors that a hook or custom Function made and stored somewhere, with the site of that call.
+        self.escaped: dict[int, tuple[weakref.ref[torch.Tensor], Site]] = {}
+        self._storages: dict[int, Value] = {}
+
+    def known(self, tensor: Any) -> Value | None:
+        value = self.table.get(id(tensor))
+        return value if value is not None and value.ref() is tensor else None
+
+    def bind(self, tensor: torch.Tensor, value: Value) -> None:
+        self.table[id(tensor)] = value
+        if value.live is not None and value.live.role in ("parameter", "buffer"):
+            # Held anyway, and a weak reference would make `torch.utils.swap_tensors` refuse it.
+            value.ref = lambda: tensor
+        else:
+            value.ref = weakref.ref(tensor)
+        value.version = compat.version(tensor)
+
+    def rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> None:
+        """An op returned the tensor that it was given, which is a new value from now on."""
+        new.memory, new.name, new.large = old.memory, old.name, old.large
+        if old.name and self.names.get(old.name) is old:
+            self.names[old.name] = new
+        self.bind(tensor, new)
+
+    def unbind(self, tensor: Any) -> None:
+        if self.known(tensor):
+            del self.table[id(tensor)]
+
+    def value_of(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:
+        value = self.known(tensor)
+        if value is None:
+            return self.first_sight(tensor, place, module)
+        if value.version is not None and (version := compat.version(tensor)) != value.version:
+            if value.live is None and value.memory > 0 and value.memory not in self.written:
+                # Changed while nothing was recorded, so no node makes what it holds now.
+                return self.first_sight(tensor, place, module)
+            value.version, value.kept = version, None
+        return value
+
+    def first_sight(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:
+        if isinstance(tensor, compat.FakeTensor) and not hasattr(tensor, "has_no_value"):
+            return self.lose(tensor, place, "it uses a tensor that escaped from a function run in graph mode")
+        if compat.is_transformed(tensor):
+            return self.lose(tensor, place, "it runs inside a function transform that was not recorded whole")
+        if (escape := self.escaped.pop(id(tensor), None)) and escape[0]() is tensor:
+            reason = (
+                f"it uses a tensor that the call at {escape[1].source} made and stored, but did not return"
+            )
+            return self.lose(tensor, place, reason)
+        swapped = place.within("torch.func") or place.within("torch._functorch.functional_call")
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        owner = self.modules.owner_of(tensor, module) if module and not swapped else None
+        name = None
+        if owner is None or owner[2] == "attribute":
+            spaces = naming.namespaces()
+            if (name := naming.variable_of(tensor, spaces)) is None or is_parameter:
+                self.meet_modules(spaces)
+                owner = None if swapped else self.modules.owner_of(tensor, module)
+            else:
+                owner = None
+        if owner is not None or is_parameter:
+            role = "parameter" if is_parameter else "buffer"
+        else:
+            role = "leaf" if tensor.requires_grad and tensor.is_leaf else "input"
+        value = self.add_input(tensor, place, role, name)
+        assert value.live is not None
+        if owner is not None:
+            self.seat(value, *owner[:2])
+        elif role == "input" and syntax.built_unseen(place.own, name):
+            self.mark_constant(value)
+        return value
+
+    def mark_constant(self, value: Value) -> None:
+        assert value.live is not None
+        value.live.constant = True
+        self.constants[value.memory] = value.live
+
+    def preserve(self, memory: int, contents: torch.Tensor | None = None) -> None:
+        """A constant is about to be written. Replays must start from what it holds now."""
+        if (live := self.constants.pop(memory, None)) and (tensor := live.get()) is not None:
+            live.tensor = tensor.detach().clone() if contents is None else contents
+            self.watch.hold(live.tensor.nbytes, live.release)
+
+    def add_input(self, tensor: torch.Tensor, site: Site, role: str, name: str | None) -> Value:
+        if origin := getattr(tensor, "has_no_value", False) and tensor.value:  # type: ignore[attr-defined]
+            value = Value(origin.shape, origin.dtype, origin.device, origin.requires_grad, site)
+            value.examples, value.placeholder, value.vague = origin.examples, origin.placeholder, origin.vague
+        else:
+            value = new_value(tensor, site)
+            self._share_memory(tensor, value)
+        value.name = name
+        self.make_live(tensor, value, role)
+        if origin and origin.placeholder:
+            value.live = Live("placeholder", None)
+        self.append(input_node(value, value.live))  # type: ignore[arg-type]
+        return value
+
+    def make_live(self, tensor: torch.Tensor, value: Value, role: str) -> Live:
+        value.live = Live(role, tensor)
+        self.bind(tensor, value)
+        if role in ("input", "leaf") and not getattr(tensor, "has_no_value", False):
+            plain = tensor.layout is torch.strided and not tensor.is_nested
+            self.watch.hold(tensor.nbytes if plain else 0, value.live.release)
+        return value.live
+
+    def lose(self, tensor: torch.Tensor, site: Site, reason: str) -> Value:
+        value = new_value(tensor, site)
+        self.bind(tensor, value)
+        self.append(lost_node(value, site, reason))
+        return value
+
+    def promote(self, tensor: torch.Tensor, value: Value) -> Value:
+        """Make a computed tensor state, because a module now keeps it as a buffer."""
+        state = Value(value.shape, value.dtype, value.device, value.requires_grad, value.site)
+        state.memory, state.examples, state.placeholder = value.memory, value.examples, value.placeholder
+        live = self.make_live(tensor, state, "buffer")
+        live.created = True
+        self.preserve(value.memory)
+        node = Node("buffer", primitives.buffer, (value,), {}, state, value.site)
+        if getattr(tensor, "has_no_value", False):
+            tensor.value, live.pending, node.deferred = state, True, True  # type: ignore[attr-defined]
+        self.append(node)
+        return state
+
+    def meet_modules(self, spaces: list[Mapping[str, Any]]) -> None:
+        for space in spaces:
+            for name, item in naming.variables(space):
+                if issubclass(type(item), torch.nn.Module) and name != "self":
+                    self.meet(item, name, by_user=True)
+
+    def meet(self, root: torch.nn.Module, name: str, by_user: bool) -> None:
+        """Name a module's state by its path."""
+        for module, info in self.modules.add(root, name, by_user):
+            for role, attribute, tensor in naming.tensors_of(module):
+                value = self.known(tensor)
+                # `deepcopy` fills in a module's buffers without assigning them.
+                if value is not None and value.live is None and role == "buffer" and value.copied:
+                    value = self.promote(tensor, value)
+                if value is not None:
+                    self.seat(value, info, attribute)
+
+    def read_variables(self, spaces: list[Mapping[str, Any]]) -> None:
+        """Give each recorded tensor the names of the variables that hold it now."""
+        self.meet_modules(spaces)
+        for space in spaces:
+            found = [(n, v) for n, item in naming.variables(space) if (v := self.known(item)) is not None]
+            held = {(name, value) for name, value in found}
+            for name, value in found:
+                # An input keeps the name that feeds it; a result trades a function's name for this one.
+                if value.name is None or (value.live is None and (value.name, value) not in held):
+                    value.name = name
+                    held.add((name, value))
+                self.names[name] = value
+
+    def name_result(self, target: Any, result: Any, top: bool) -> None:
+        """Name a result after the variable that it is about to be assigned to."""
+        if type(target) is str:
+            if (value := self.known(result)) is not None:
+                if value.live is None or value.name is None:
+                    value.name = target
+                if top:
+                    self.names[target] = value
+        elif isinstance(result, (tuple, list)) and target is not None and len(target) == len(result):
+            for inner, item in zip(target, result):
+                self.name_result(inner, item, top)
+
+    def forget_dead(self) -> None:
+        """Let go of the values whose tensor died, and of the state and inputs that no node uses."""
+        entries = [
+            (key, weakref.ref(v), None if v.live else v)
+            for key, v in self.table.items()
+            if v.ref() is not None
+        ]
+        storages = [(address, weakref.ref(value)) for address, value in self._storages.items()]
+        self.table.clear()
+        self._storages.clear()
+        self.table.update((key, value) for key, ref, _ in entries if (value := ref()) is not None)
+        self._storages.update((address, value) for address, ref in storages if (value := ref()) is not None)
+        memories = {value.memory for value in self.table.values()}
+        self.written &= memories
+        self.constants = {memory: live for memory, live in self.constants.items() if memory in memories}
+        self.escaped = {key: escape for key, escape in self.escaped.items() if escape[0]() is not None}
+        self.modules.forget_dead()
+
+    def seat(self, value: Value, info: ModuleInfo, attribute: str) -> None:
+        """Read a piece of state through its module from now on."""
+        if value.live is None or value.live.role not in ("parameter", "buffer"):
+            return
+        # Tied weights keep their first place.
+        if value.live.slot is None or value.live.slot[0] is info.get():
+            value.live.slot = (info.get(), attribute)
+            value.name = f"{info.path}.{attribute}"
+
+    def _share_memory(self, tensor: torch.Tensor, value: Value) -> None:
+        """Two inputs can be views of one tensor, and then a write to one is a write to both."""
+        if tensor.layout is not torch.strided or isinstance(tensor, compat.FakeTensor):
+            return
+        try:
+            address = compat.storage_address(tensor)
+        except (RuntimeError, NotImplementedError):
+            return
+        other = self._storages.get(address)
+        if other is not None and (alive := other.ref()) is not None and compat.is_alias(alive, tensor):
+            value.memory = other.memory
+        else:
+            self._storages[address] = value

@@ -1,0 +1,1 @@
+"""Running a program, as generated straight-line Python."""

@@ -1,0 +1,140 @@
+"""Running a program by the user's names, with one runner kept for each way of calling it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Value
+from nbkit.graph.program import Program
+from nbkit.graph.prune import skip_producers
+from nbkit.graph.startup import made_by
+from nbkit.graph.structure import replace_deep
+from nbkit.replay import feeds, guards
+from nbkit.replay.initialise import run_startup
+from nbkit.replay.runner import Runner
+
+
+class Session:
+    runner = Runner
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        # The recording lets go of old inputs; a graph keeps those that it was made with.
+        self._held = [node.live.get() for node in program.nodes if node.live is not None]
+        self._runners: dict[Any, tuple[Runner, list[tuple[str, Value]], list[str]]] = {}
+        self._traced: Runner | None = None
+
+    def run(self, feed: Mapping[str, Any] | None, fetch: str | Sequence[str] | None, trial: bool) -> Any:
+        __tracebackhide__ = True
+        feed = {} if feed is None else feed
+        if not isinstance(feed, Mapping):
+            raise TypeError(
+                f'`feed` maps names to tensors, like {{"x": batch}}; got a {type(feed).__name__}.'
+            )
+        if not (fetch is None or isinstance(fetch, str)):
+            if not isinstance(fetch, (list, tuple)) or not all(isinstance(name, str) for name in fetch):
+                raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
+            fetch = tuple(fetch)
+        if self.program.startup is None and not trial and made_by(self.program):
+            return self._initialise(feed, fetch)
+        key = (tuple(feed), fetch)
+        runner, fed, names = self._runners.get(key) or self._prepare(key)
+        tensors = [feeds.as_tensor(name, feed[name], value) for name, value in fed]
+        results = runner.trial(tensors) if trial else runner.run(tensors)
+        return _shaped(fetch, names, results)
+
+    def resolve(
+        self, feed: Sequence[str], fetch: Any
+    ) -> tuple[Program, list[tuple[str, Value]], dict[str, Value]]:
+        """The program with any gradients that are asked for, what the names feed, and what they fetch."""
+        names = [] if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
+        program = self.program.with_gradients(names)
+        fed = [(name, value) for name in feed for value in program.find_fed(name)]
+        if len({value for _, value in fed}) < len(fed):
+            raise Refusal(
+                f"Two of the names {', '.join(f'`{name}`' for name in feed)} are the same tensor. Feed one."
+            )
+        if fetch is not None:
+            return program, fed, {name: program.find(name) for name in names}
+        results = program.results()
+        if any(value.live is None for _, value in fed):
+            running = set(skip_producers(program, {value for _, value in fed}, ()))
+            results = {name: value for name, value in results.items() if program.producer[value] in running}
+        return program, fed, results
+
+    def _prepare(self, key: Any) -> Any:
+        program, fed, fetched = self.resolve(*key)
+        names = list(key[1]) if isinstance(key[1], tuple) else list(fetched)
+        runner = self.runner(program, [value for _, value in fed], [fetched[name] for name in names])
+        self._runners[key] = (runner, fed, names)
+        return self._runners[key]
+
+    def _initialise(self, feed: Mapping[str, Any], fetch: Any) -> Any:
+        program, fed, fetched = self.resolve(tuple(feed), fetch)
+        if fetch is None:
+            fetched = {name: value for name, value in program.names.items() if program.is_state(value)}
+        if other := next((name for name, value in fetched.items() if not program.is_state(value)), None):
+            raise Refusal(f"A startup graph gives only state, and `{other}` is not state.")
+        run_startup(program, {value: feeds.as_tensor(name, feed[name], value) for name, value in fed})
+        names = list(fetch) if isinstance(fetch, tuple) else list(fetched)
+        return _shaped(fetch, names, [fetched[name].live.get() for name in names])  # type: ignore[union-attr]
+
+    def call(self, inputs: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        if self.program.signature is None:
+            raise TypeError("Only a graph from `nbkit.trace` can be called. Use `graph.run({name: value})`.")
+        arguments, template = self.program.signature
+        if len(inputs) != len(arguments):
+            raise TypeError(
+                f"The traced call had {len(arguments)} argument(s), and this one has {len(inputs)}."
+            )
+        fed: dict[Value, torch.Tensor] = {}
+        for position, (recorded, given) in enumerate(zip(arguments, inputs)):
+            _match(recorded, given, fed, position)
+        if self._traced is None:
+            self._traced = self.runner(self.program, list(fed), list(dict.fromkeys(values_in(template))))
+        results = self._traced.run(list(fed.values()))
+        if type(template) is Value:
+            return results[0]
+        return replace_deep(template, Value, dict(zip(self._traced.plan.fetched, results)).__getitem__)
+
+
+def values_in(template: Any) -> list[Value]:
+    found: list[Value] = []
+    replace_deep(template, Value, found.append)
+    return found
+
+
+def _shaped(fetch: Any, names: list[str], results: Sequence[Any]) -> Any:
+    if isinstance(fetch, str):
+        return results[0]
+    return dict(zip(names, results)) if fetch is None else list(results)
+
+
+def _match(recorded: Any, given: Any, fed: dict[Value, torch.Tensor], position: int) -> None:
+    """Pair the tensors of an argument with the recorded ones. All else in it was frozen."""
+    if type(recorded) is Value:
+        fed[recorded] = feeds.as_tensor(recorded.name or "input", given, recorded)
+    elif (
+        isinstance(recorded, (tuple, list))
+        and isinstance(given, (tuple, list))
+        and len(recorded) == len(given)
+    ):
+        for inner, item in zip(recorded, given):
+            _match(inner, item, fed, position)
+    elif isinstance(recorded, dict) and isinstance(given, Mapping) and recorded.keys() == given.keys():
+        for key, inner in recorded.items():
+            _match(inner, given[key], fed, position)
+    elif type(recorded) is type(given) and hasattr(given, "__dict__") and values_in(recorded):
+        _match(vars(recorded), vars(given), fed, position)
+    elif recorded is not given and (
+        values_in(recorded) or type(recorded) is not type(given) or not guards.same(given, recorded)
+    ):
+        raise Refusal(
+            f"Argument {position + 1} has {given!r:.60} where the traced call had {recorded!r:.60}.\n"
+            "Only tensors can change between replays. Trace the function again with this argument."
+        )

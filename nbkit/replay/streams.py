@@ -1,0 +1,75 @@
+"""Saving and restoring random streams, on any device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from nbkit.graph.node import Node
+
+# Each stream is a generator or a device, with its state.
+Streams = list[tuple[Any, torch.Tensor]]
+_CPU = torch.device("cpu")
+
+
+def sources(node: Node) -> list[Any]:
+    """The streams that a node can draw from."""
+    if generators := [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.Generator)]:
+        return generators
+    devices = [value.device for value in (*node.inputs, *node.outputs) if value.device is not None]
+    if node.kwargs.get("device") is not None:
+        devices.append(torch.device(node.kwargs["device"]))
+    elif not devices:
+        devices.append(torch.get_default_device())
+    return [device for device in dict.fromkeys([_CPU, *devices]) if device.type != "meta"]
+
+
+def of_nodes(nodes: Iterable[Node]) -> list[Any]:
+    return list(dict.fromkeys(source for node in nodes if node.random for source in sources(node)))
+
+
+def save(streams: Iterable[Any]) -> Streams:
+    return [(source, _state(source)) for source in streams]
+
+
+def restore(saved: Streams) -> None:
+    for source, state in saved:
+        if isinstance(source, torch.Generator):
+            source.set_state(state)
+        elif source.type == "cpu":
+            torch.default_generator.set_state(state)
+        else:
+            torch.get_device_module(source).set_rng_state(state, source)
+
+
+def moved(saved: Streams) -> bool:
+    return not all(torch.equal(state, _state(source)) for source, state in saved)
+
+
+@contextlib.contextmanager
+def untouched(streams: Iterable[Any] = (_CPU,)) -> Iterator[None]:
+    """Leave the streams as they were found."""
+    saved = save(streams)
+    try:
+        yield
+    finally:
+        restore(saved)
+
+
+def repeat(node: Node) -> None:
+    """Set the streams so that a node draws what it drew before. Graph mode's nodes begin now."""
+    if node.draws is None:
+        node.draws = save(sources(node))
+    else:
+        restore(node.draws)
+
+
+def _state(source: Any) -> torch.Tensor:
+    if isinstance(source, torch.Generator):
+        return source.get_state()
+    if source.type == "cpu":
+        return torch.default_generator.get_state()
+    return torch.get_device_module(source).get_rng_state(source)
