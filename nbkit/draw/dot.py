@@ -1,0 +1,110 @@
+"""From a view to DOT."""
+
+from __future__ import annotations
+
+import html
+
+import graphviz
+
+from nbkit.draw import labels, style, text
+from nbkit.draw.labels import Label
+from nbkit.draw.view import Arrow, Box, Panel, View
+from nbkit.graph.node import Kind, Value
+
+# Up to this many boxes in a row, a graph of plain ops is laid out like a lecture's: to the right.
+_SHORT = 7
+_COMMUTATIVE = frozenset("add mul eq ne and or maximum minimum".split())
+
+
+def new_graph(direction: str) -> graphviz.Digraph:
+    graph = graphviz.Digraph("nbkit")
+    graph.attr(rankdir="LR" if direction == "right" else "TB", bgcolor="transparent", pad="0.08")
+    graph.attr(ranksep="0.36" if direction == "right" else "0.24", nodesep="0.22", newrank="true")
+    graph.attr(fontname=style.FONT, fontsize="12", fontcolor=style.ON_PAGE, labeljust="l")
+    graph.attr("node", fontname=style.FONT, fontsize="13", fontcolor=style.INK)
+    graph.attr("node", margin="0.11,0.04", height="0.3", width="0.5")
+    graph.attr("edge", color=style.ON_PAGE, arrowsize="0.65", penwidth="1.2")
+    graph.attr("edge", fontname=style.FONT, fontsize="11", fontcolor=style.ON_PAGE)
+    return graph
+
+
+def to_dot(view: View, note: str = "") -> graphviz.Digraph:
+    is_short = view.length() <= _SHORT and all(
+        isinstance(item, Box) and not item.group for item in view.top.items
+    )
+    graph = new_graph(view.outline.options.direction or ("right" if is_short else "down"))
+    _add_items(graph, view, view.top)
+    differentiated = _differentiated(view) if view.outline.options.backward else set()
+    for arrow, values in view.arrows.items():
+        attributes = {**style.ARROWS[arrow.kind], **_operand_number(arrow, values)}
+        if arrow.kind == "value" and not differentiated.isdisjoint(values):
+            attributes.update(style.BACKWARD_ARROW)
+        graph.edge(
+            arrow.tail.id, arrow.head.id, id=f"{arrow.tail.id}-{arrow.head.id}-{arrow.kind}", **attributes
+        )
+    if not view.boxes:
+        note = "An empty graph: nothing is recorded."
+    elif view.outline.program.incomplete:
+        note = f"The oldest nodes were forgotten. {note}"
+    if note:
+        graph.attr(label=f"<{escape(note, 200)}>")
+    return graph
+
+
+def _add_items(graph: graphviz.Digraph, view: View, panel: Panel) -> None:
+    for item in panel.items:
+        if isinstance(item, Box):
+            add_box(graph, item.id, labels.label(view.outline, view.folds, item))
+            continue
+        name, title = labels.panel_title(view.folds, item.group)
+        inner = graphviz.Digraph(f"cluster_{item.id}")
+        inner.attr(id=item.id, label=f"<{_headline(name, '  ', title)}>")
+        inner.attr(**{"penwidth": "1", **(style.ROLLED_PANEL if item.group.kind == "roll" else style.PANEL)})
+        _add_items(inner, view, item)
+        graph.subgraph(inner)
+
+
+def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
+    rows = [_headline(label.name, label.joint, label.title)]
+    for tone, row in label.rows:
+        if row:
+            rows.append(f'<font point-size="11.5" color="{style.TONES[tone]}">{escape(row, 56)}</font>')
+    cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
+    look = dict(style.LOOKS[label.look])
+    if not label.computed:
+        look["style"] += ",dashed"
+    table = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
+    graph.node(id, table, id=id, **look)
+
+
+def _headline(name: str, joint: str, title: str) -> str:
+    if not name:
+        return escape(title, 64) or " "
+    return f"<b>{escape(name)}</b>{joint + escape(title, 64) if title else ''}"
+
+
+def escape(words: str, width: int = 44) -> str:
+    """Graphviz reads `\\N` as the node's name, even in HTML labels."""
+    return html.escape(text.clip(words, width)).replace("\\", "\\\\")
+
+
+def _operand_number(arrow: Arrow, values: list[Value]) -> dict[str, str]:
+    """Where names cannot tell `a - b` from `b - a`, the arrows are numbered."""
+    node = arrow.head.nodes[0]
+    unnamed = [value for value in node.inputs if value.name is None and value.dtype is not None]
+    if arrow.head.group or node.op in _COMMUTATIVE or not 1 < len(set(unnamed)) <= 3:
+        return {}
+    numbers = [str(number) for number, value in enumerate(unnamed, 1) if value in values]
+    return {"headlabel": ",".join(numbers), "labeldistance": "1.5", "labelangle": "-45"} if numbers else {}
+
+
+def _differentiated(view: View) -> set[Value]:
+    """The values that a gradient flows through: from each backward pass, or else from the last result."""
+    program = view.outline.program
+    reached = {value for node in program.nodes if node.kind is Kind.BACKWARD for value in node.inputs[:1]}
+    if not reached and view.outline.ops:
+        reached.update(program.targets or view.outline.ops[-1].outputs)
+    for node in reversed(program.nodes):
+        if any(value.requires_grad and value in reached for value in node.outputs):
+            reached.update(node.inputs)
+    return {value for value in reached if value.requires_grad}

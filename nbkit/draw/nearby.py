@@ -1,0 +1,61 @@
+"""A small picture of the nodes around one node, for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from nbkit.draw import dot, labels, text
+from nbkit.draw.folding import Folds
+from nbkit.draw.options import Options
+from nbkit.draw.outline import Outline
+from nbkit.draw.render import RenderError, image_tag, render
+from nbkit.draw.view import Box
+from nbkit.graph.depend import edges
+from nbkit.graph.node import Node, Value
+from nbkit.graph.program import Program, source_of
+
+_MOST_OPERANDS = 5
+_MOST_OTHERS = 2
+
+
+def neighbourhood(
+    program: Program,
+    node: Node,
+    marks: Mapping[Node, str] | None = None,
+    shapes: Mapping[Value, str] | None = None,
+) -> str:
+    """An `<img>` of a node, two steps before it and one after; "" if it cannot be rendered.
+
+    `shapes` gives other texts for the shapes of values: those that a replay saw, say.
+    """
+    links = edges(program.shown)
+    if node not in links:
+        links[node] = [(source_of(v, program.producer.get(v)), v) for v in node.inputs]
+    operands = dict(links[node][:_MOST_OPERANDS])
+    arrows = [(source, node) for source in operands]
+    for operand in operands:
+        arrows += [(source, operand) for source, _ in links.get(operand, [])[:_MOST_OTHERS]]
+    users = [user for user, sources in links.items() if any(source is node for source, _ in sources)]
+    arrows += [(node, user) for user in users[:_MOST_OTHERS]]
+
+    nodes = list(dict.fromkeys([*(end for arrow in arrows for end in arrow), node]))
+    outline = Outline(program.but(nodes=tuple(nodes)), marks or {}, Options(parameters=True))
+    graph = dot.new_graph("right")
+    for number, near in enumerate(nodes):
+        label = labels.label(outline, Folds(), Box("", [near]))
+        if near in operands:
+            value = operands[near]
+            alerts = [row for row in label.rows if row[0] in ("nan", "marked")]
+            contents = [row for row in label.rows if row[0] == "value" and not shapes]
+            label.rows = [("detail", (shapes or {}).get(value, text.shape(value))), *contents, *alerts]
+        elif shapes is not None and not outline.error(near):
+            # What was recorded for these may not be what the replay saw.
+            label.rows = [("detail", shapes[value]) for value in near.outputs[:1] if value in shapes]
+        dot.add_box(graph, f"n{number}", label)
+    for tail, head in dict.fromkeys(arrows):
+        graph.edge(f"n{nodes.index(tail)}", f"n{nodes.index(head)}")
+    try:
+        (svg,) = render(graph.source, "svg")
+    except RenderError:
+        return ""
+    return image_tag(svg, f"The nodes around {node.name or node.op}")

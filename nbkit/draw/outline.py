@@ -1,0 +1,144 @@
+"""A program, arranged for drawing: its ops in groups, its inputs, and the links between them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nbkit.draw import rolling
+from nbkit.draw.groups import Group, nest
+from nbkit.draw.options import Options
+from nbkit.graph.depend import edges
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.program import Program
+
+
+class Failed(str):
+    """A mark for a node that failed in a replay, which leaves the node itself as it was."""
+
+
+class Link(NamedTuple):
+    source: Node
+    target: Node
+    # None where a gradient is handed on, which is no operand.
+    value: Value | None
+
+
+class Outline:
+    """Made once for a program, in linear time. Any number of views can then fold it."""
+
+    def __init__(self, program: Program, marks: Mapping[Node, str], options: Options) -> None:
+        self.program, self.marks, self.options = program, marks, options
+        shown = _without_size_checks(program, marks)
+        self.ops = [node for node in shown if not _is_source(node)]
+        if options.module is not None:
+            self.ops = _calls_of(options.module, self.ops)
+        self.position = {node: position for position, node in enumerate(self.ops)}
+        self.root = nest(self.ops)
+        rolling.tidy(self.root, self.ops)
+        # Every group, parents first, and the innermost group of each op and source.
+        self.groups = [self.root]
+        self.home: dict[Node, Group] = {}
+        for group in self.groups:
+            for child in group.children:
+                if isinstance(child, int):
+                    self.home[self.ops[child]] = group
+                else:
+                    child.parent = group
+                    self.groups.append(child)
+        # Parameters and buffers that are drawn as part of the ops that use them.
+        self.tucked = set() if options.parameters else self._module_state()
+        self.links = self._links(shown)
+        self._place_sources(shown)
+
+    def error(self, node: Node) -> str | None:
+        mark = self.marks.get(node)
+        return node.error or (mark if isinstance(mark, Failed) else None)
+
+    def _module_state(self) -> set[Value]:
+        marked = {node.result for node in self.marks if node.kind is Kind.INPUT}
+        return {
+            value
+            for node in self.ops
+            if node.scope is not None or node.kind is Kind.UPDATE
+            for value in node.inputs
+            if value.live is not None and value.live.role in ("parameter", "buffer")
+            if node.scope is not None or value.live.slot is not None
+        }.difference(marked, self.program.targets)
+
+    def _links(self, shown: list[Node]) -> list[Link]:
+        links = []
+        last_write: dict[int, Node] = {}
+        for node, sources in edges(shown).items():
+            if node not in self.position:
+                continue
+            links += [Link(source, node, value) for source, value in sources if value not in self.tucked]
+            # An optimizer reads gradients, and a backward pass adds to them, without being given them.
+            if node.kind in (Kind.UPDATE, Kind.BACKWARD) and not node.resets:
+                writers = (last_write.get(-abs(memory)) for memory in node.writes)
+                links += [Link(writer, node, None) for writer in dict.fromkeys(writers) if writer]
+            last_write.update(dict.fromkeys(node.writes, node))
+        return links
+
+    def _place_sources(self, shown: list[Node]) -> None:
+        """An input goes outside the modules that use it, but stays in a pass that alone uses it."""
+        uses: dict[Node, list[Node]] = {}
+        for source, target, _ in self.links:
+            if source not in self.position:
+                uses.setdefault(source, []).append(target)
+        for node in shown:
+            if node in uses:
+                last = self.position[uses[node][-1]]
+                around = [group for group in self.home[uses[node][0]].outward() if last in group]
+                is_local = node.kind is Kind.INPUT and (
+                    node.name is None or node.op in ("parameter", "buffer")
+                )
+                if not is_local:
+                    around = [group for group in around if group.kind in ("pass", "part", "root")]
+                home = next(group for group in around if group.kind != "roll" and not _is_one_op(group))
+            elif _is_source(node) and node.result not in self.tucked and self.options.module is None:
+                home = self.root
+            else:
+                continue
+            self.home[node] = home
+            home.sources.append(node)
+
+
+def _is_one_op(group: Group) -> bool:
+    return group.kind == "module" and group.stop - group.start == 1
+
+
+def _is_source(node: Node) -> bool:
+    return node.kind is Kind.INPUT or (node.kind is Kind.LOST and node.result is not None)
+
+
+def _without_size_checks(program: Program, marks: Mapping[Node, str]) -> list[Node]:
+    """Reads of sizes are many and dull; the listing has them. A branch on a value is drawn."""
+    return [
+        node
+        for node in program.shown
+        if node in marks
+        or node.error
+        or not (node.kind is Kind.SIZE or (node.guard is not None and node.guard.what != "value"))
+    ]
+
+
+def _calls_of(path: str, ops: list[Node]) -> list[Node]:
+    """The ops inside a module. Its path may leave out the variable that it starts with."""
+
+    def paths(node: Node) -> list[str]:
+        return [scope.module.path for scope in node.scope.outward()] if node.scope else []
+
+    for spell in (str, lambda full: full.partition(".")[2]):
+        # By prefix, because a ModuleList holds modules and is never called itself.
+        inside = [
+            node for node in ops if any(f"{spell(full)}.".startswith(f"{path}.") for full in paths(node))
+        ]
+        if inside:
+            return inside
+    known = list(dict.fromkeys(full for node in ops for full in reversed(paths(node))))
+    some = list(dict.fromkeys(difflib.get_close_matches(path, known) + known))[:8]
+    listed = f"It has {', '.join(f'`{name}`' for name in some)}." if some else "It calls no module."
+    raise Refusal(f"There is no module `{path}` in this graph. {listed}")

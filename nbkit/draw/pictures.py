@@ -1,0 +1,97 @@
+"""Whole pictures: as DOT, as a file, and as a notebook's output."""
+
+from __future__ import annotations
+
+import base64
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from nbkit.draw import dot, folding, text
+from nbkit.draw.options import Options
+from nbkit.draw.outline import Outline
+from nbkit.draw.render import RenderError, TooSlow, image_tag, render
+from nbkit.draw.view import View
+from nbkit.graph.listing import listing
+from nbkit.graph.node import Node
+from nbkit.graph.program import Program
+
+_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html")
+# The listing rides along with every picture, for terminals, and must not bloat a notebook.
+_LISTED_LINES = 200
+
+
+def to_dot(program: Program, marks: Mapping[Node, str], **options: Any) -> graphviz.Digraph:
+    return dot.to_dot(_view(program, marks, Options.of(options)))
+
+
+def to_file(
+    program: Program, marks: Mapping[Node, str], path: str | os.PathLike[str], **options: Any
+) -> None:
+    file = Path(path).expanduser()
+    suffix = file.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise ValueError(f"A picture's file name ends in one of {', '.join(_SUFFIXES)}; got {file.name!r}.")
+    view = _view(program, marks, Options.of(options))
+    if suffix == ".dot":
+        content = dot.to_dot(view).source.encode()
+    elif suffix == ".html":
+        from nbkit.draw.page import page
+
+        view, (svg,) = rendered(view, "svg")
+        content = page(view, svg.decode(), file.stem).encode()
+    else:
+        # Twice the pixels, for slides.
+        _, (content,) = rendered(view, suffix[1:], dpi=144 if suffix == ".png" else None)
+    file.write_bytes(content)
+
+
+def mimebundle(program: Program, marks: Mapping[Node, str], **options: Any) -> dict[str, str]:
+    """SVG for notebooks, PNG for GitHub, and the listing for terminals."""
+    view = _view(program, marks, Options.of(options))
+    bundle = {"text/plain": _short_listing(program)}
+    try:
+        view, (svg, png) = rendered(view, "svg", "png", dpi=72)
+    except RenderError as error:
+        warnings.warn(f"{error} Showing the listing instead of the picture.", stacklevel=2)
+        return bundle
+    bundle["text/html"] = image_tag(svg, f"A graph of {text.count(len(program.shown), 'node')}")
+    bundle["image/png"] = base64.b64encode(png).decode()
+    return bundle
+
+
+def rendered(view: View, *formats: str, dpi: int | None = None) -> tuple[View, list[bytes]]:
+    """Render a view or, if that takes too long, a coarser one that says so."""
+
+    def attempt(view: View, note: str = "") -> tuple[View, list[bytes]]:
+        graph = dot.to_dot(view, note)
+        if dpi is not None:
+            graph.attr(dpi=str(dpi))
+        return view, render(graph.source, *formats)
+
+    try:
+        return attempt(view)
+    except TooSlow as error:
+        outline = view.outline
+        coarse = _view(outline.program, outline.marks, replace(outline.options, depth=None, parameters=False))
+        if len(coarse.boxes) >= len(view.boxes):
+            raise
+        return attempt(coarse, f"{error} This is a coarser picture.")
+
+
+def _view(program: Program, marks: Mapping[Node, str], options: Options) -> View:
+    outline = Outline(program, marks, options)
+    return View(outline, folding.choose(outline))
+
+
+def _short_listing(program: Program) -> str:
+    hidden = len(program.shown) - _LISTED_LINES
+    if hidden <= 0:
+        return listing(program)
+    start = listing(program.but(nodes=program.shown[:_LISTED_LINES]))
+    return f"{start}\n... and {hidden:,} more nodes; `print(graph)` lists them all"

@@ -1,0 +1,44 @@
+"""Colours and shapes.
+
+The background is transparent and every box has its own light fill, so one picture suits light and
+dark pages. What is drawn straight on the page is a middle tone that reads on both.
+"""
+
+FONT = "Helvetica,Arial,sans-serif"
+INK = "#1f2933"
+ON_PAGE = "#778292"
+GRADIENT = "#a259d9"
+UPDATE = "#d9822b"
+
+# Each look differs in its outline as well as its colour.
+LOOKS = {
+    "op": {"shape": "box", "style": "rounded,filled", "fillcolor": "#f7f9fb", "color": "#8793a3"},
+    "group": {"shape": "box", "style": "filled", "fillcolor": "#e0edfd", "color": "#5b8fd6"},
+    "roll": {"shape": "box3d", "style": "filled", "fillcolor": "#e0edfd", "color": "#5b8fd6"},
+    "input": {"shape": "tab", "style": "filled", "fillcolor": "#ddf5e3", "color": "#47a067"},
+    "state": {"shape": "cylinder", "style": "filled", "fillcolor": "#fdf1d0", "color": "#c29a2e"},
+    "effect": {"shape": "component", "style": "filled", "fillcolor": "#f0e6fb", "color": "#9b6bcc"},
+    "marked": {"shape": "note", "style": "filled", "fillcolor": "#fff7b8", "color": "#b58900"},
+    "nan": {"shape": "box", "style": "rounded,filled,bold", "fillcolor": "#ffe4cc", "color": "#e8590c"},
+    "failed": {"shape": "box", "style": "filled", "fillcolor": "#ffdcdc", "color": "red", "peripheries": "2"},
+}  # fmt: skip
+
+TONES = {
+    "detail": "#566273",
+    "value": "#0b5cad",
+    "gradient": "#7b2fb8",
+    "marked": "#7a5c00",
+    "nan": "#b33f00",
+    "failed": "#c00000",
+}
+
+PANEL = {"style": "rounded,filled", "fillcolor": "#7f9cc414", "color": "#8fa3bd", "margin": "8"}
+ROLLED_PANEL = {**PANEL, "color": "#5b8fd6", "penwidth": "2"}
+
+ARROWS = {
+    "value": {},
+    "carried": {"style": "dashed", "constraint": "false", "color": "#5b8fd6"},
+    "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "1.6"},
+    "update": {"style": "dashed", "constraint": "false", "color": UPDATE},
+}
+BACKWARD_ARROW = {"dir": "both", "arrowtail": "empty", "color": GRADIENT, "penwidth": "1.6"}

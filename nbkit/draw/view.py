@@ -1,0 +1,140 @@
+"""One folding of an outline: the boxes, frames and arrows that a picture has."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbkit.draw.folding import Folds, is_loop
+from nbkit.draw.groups import Group
+from nbkit.draw.outline import Outline
+from nbkit.graph.node import Kind, Node, Value
+
+_MOST_SOURCES = 12
+
+
+@dataclass(eq=False)
+class Box:
+    """One op or input, a folded group, or a crowd of inputs."""
+
+    id: str
+    nodes: list[Node]
+    group: Group | None = None
+
+
+@dataclass(eq=False)
+class Panel:
+    """An open group."""
+
+    id: str
+    group: Group
+    items: list[Box | Panel] = field(default_factory=list)
+
+
+class Arrow(NamedTuple):
+    tail: Box
+    head: Box
+    # "value", "carried" (into the next pass), "gradient" (handed to an update) or "update"
+    kind: str
+
+
+class View:
+    def __init__(self, outline: Outline, folds: Folds) -> None:
+        self.outline, self.folds = outline, folds
+        self.boxes: list[Box] = []
+        self.panels: list[Panel] = []
+        self.box_of: dict[Node, Box] = {}
+        # For each op, the op that is drawn for it: itself, or its twin in the shown member of a roll.
+        self._twin = list(range(len(outline.ops)))
+        self._in_loop = [False] * len(outline.ops)
+        self.top = self._panel(outline.root)
+        # With the values that travel along each.
+        self.arrows: dict[Arrow, list[Value]] = defaultdict(list)
+        self._connect()
+        if outline.options.backward:
+            self._connect_updates()
+
+    def _box(self, nodes: list[Node], group: Group | None = None) -> Box:
+        box = Box(f"n{len(self.boxes)}", nodes, group)
+        self.boxes.append(box)
+        self.box_of.update(dict.fromkeys(nodes, box))
+        return box
+
+    def _panel(self, group: Group) -> Panel:
+        ops = self.outline.ops
+        shown = self.folds.member(group) if group.kind == "roll" else group
+        panel = Panel(f"p{len(self.panels)}", group, [self._box(crowd) for crowd in _crowds(shown.sources)])
+        self.panels.append(panel)
+        if group.kind == "roll":
+            self._in_loop[group.start : group.stop] = [is_loop(group)] * (group.stop - group.start)
+        for child in shown.children:
+            if isinstance(child, int):
+                panel.items.append(self._box([ops[child]]))
+            elif child in self.folds.opened and can_open(child):
+                panel.items.append(self._panel(child))
+            else:
+                panel.items.append(self._box(ops[child.start : child.stop], child))
+        for member in group.groups if group.kind == "roll" else ():
+            for position, twin in zip(range(member.start, member.stop), range(shown.start, shown.stop)):
+                self._twin[position] = self._twin[twin]
+                self._in_loop[position] = self._in_loop[twin]
+                self.box_of[ops[position]] = self.box_of[ops[twin]]
+        return panel
+
+    def _connect(self) -> None:
+        position = self.outline.position
+        for source, target, value in self.outline.links:
+            tail, head = self.box_of.get(source), self.box_of[target]
+            if tail is None:
+                continue
+            kind = "gradient" if value is None else "value"
+            if source in position and self._twin[position[source]] >= self._twin[position[target]]:
+                # One block feeding the next is what "×12" already says.
+                if value is None or not (self._in_loop[position[source]] or self._in_loop[position[target]]):
+                    continue
+                kind = "carried"
+            elif tail is head:
+                continue
+            self.arrows[Arrow(tail, head, kind)].extend([value] if value else [])
+
+    def _connect_updates(self) -> None:
+        """From each update to the boxes that hold what it writes."""
+        holders: dict[int, dict[Box, None]] = defaultdict(dict)
+        for node, box in self.box_of.items():
+            if node.kind is Kind.INPUT:
+                holders[node.result.memory][box] = None
+            elif node.scope is not None:
+                for value in self.outline.tucked.intersection(node.inputs):
+                    holders[value.memory][box] = None
+        for node in self.outline.ops:
+            for memory in sorted(node.writes) if node.scope is None else ():
+                for box in holders.get(memory, ()):
+                    if box is not self.box_of[node]:
+                        self.arrows.setdefault(Arrow(self.box_of[node], box, "update"), [])
+
+    def length(self) -> int:
+        """The number of boxes on the longest path."""
+        depth = dict.fromkeys(self.boxes, 1)
+        for tail, head, kind in self.arrows:
+            if kind in ("value", "gradient"):
+                depth[head] = max(depth[head], depth[tail] + 1)
+        return max(depth.values(), default=0)
+
+
+def can_open(group: Group) -> bool:
+    """A layer of one op has nothing more to show."""
+    return group.kind != "module" or group.stop - group.start > 1 or bool(group.groups)
+
+
+def _crowds(sources: list[Node]) -> list[list[Node]]:
+    """Each input alone; but if there are many, those of one kind together."""
+    if len(sources) <= _MOST_SOURCES:
+        return [[node] for node in sources]
+    for key in (lambda node: (node.op, node.name), lambda node: node.op):
+        crowds = defaultdict(list)
+        for node in sources:
+            crowds[key(node)].append(node)
+        if len(crowds) <= 3 * _MOST_SOURCES:
+            break
+    return list(crowds.values())
