@@ -16,10 +16,11 @@ FakeTensor = fake_tensor.FakeTensor
 SizeDependsOnData = fake_tensor.DynamicOutputShapeException
 NeedsValues = fake_tensor.DataDependentOutputException
 
-is_alias = torch._C._is_alias_of
-storage_address = torch._C._storage_address
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 any_autocast = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+without_transforms = torch._C._DisableFuncTorch
 without_overrides = torch._C.DisableTorchFunction
 # Autograd numbers its nodes as it makes them, which is how a `grad_fn` is matched to its op.
 next_sequence = torch._C._autograd._get_sequence_nr
@@ -76,7 +77,7 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Exchange what two tensor objects hold, and say whether autograd still uses what `first` held."""
     torch._C._swap_tensor_impl(first, second)
-    return second._use_count() > 1
+    return second._use_count() > 1  # type: ignore[attr-defined]
 
 
 def mark_parameter(tensor: torch.Tensor) -> None:
@@ -173,3 +174,25 @@ FunctionBase = torch.autograd.function._SingleLevelFunction
 MODULE_CONVERSION = "_apply"
 # Loops until its values are in range, so it only replays as a whole.
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
+
+# Private functions that torch's own layers and utilities call, so a saved graph may call them too.
+PRIVATE_OPS = """
+    torch._assert torch._assert_async torch._is_all_true torch._is_any_true torch.Tensor._is_all_true
+    torch.Tensor._is_any_true torch._foreach_norm torch._foreach_mul_ torch._foreach_clamp_min_
+    torch._foreach_clamp_max_ torch._native_multi_head_attention torch._transformer_encoder_layer_fwd
+    torch._nested_tensor_from_mask torch._nested_tensor_from_mask_left_aligned torch._weight_norm
+    torch._pack_padded_sequence torch._pad_packed_sequence torch._C._nn.pad_sequence
+    torch._sample_dirichlet torch._standard_gamma torch._shape_as_tensor torch._sparse_sum
+    torch.Tensor._nnz torch.Tensor._indices torch.Tensor._values torch.nn.init._no_grad_trunc_normal_
+""".split()
+# A check on a tensor's contents that `torch.export` keeps in its graph.
+assert_in_graph = torch._assert_async
+# Where a sequence or chain of schedulers keeps its members, in itself and in its `state_dict()`.
+INNER_SCHEDULERS = "_schedulers"
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` runs more than the class's method: hooks, or a replacement that is no scheduler's."""
+    step = vars(optimizer).get("step")
+    replaced = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    return replaced or bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -120,21 +120,21 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, its startup and a copy of its state to one file, for `nbkit.load`."""
-        from nbkit.replay import saving
+        from nbkit.store import saving
 
         with modes.paused():
             saving.save(self._program, path)
 
     def to_python(self) -> str:
         """The source of a readable module that needs only torch."""
-        from nbkit.replay.export import to_python
+        from nbkit.export import to_python
 
         with modes.paused():
             return to_python(self._program)
 
     def to_fx(self) -> Any:
         """The graph as a `torch.fx.GraphModule`."""
-        from nbkit.replay.export import to_fx
+        from nbkit.export import to_fx
 
         with modes.paused():
             return to_fx(self._program)
@@ -180,7 +180,7 @@ def trace(fn: Callable[..., Any], *inputs: Any, mode: str = "immediate") -> Grap
 
 def load(path: str | os.PathLike[str]) -> Graph:
     """A graph that `Graph.save` wrote. It owns its state, and loading runs no code from the file."""
-    from nbkit.replay import saving
+    from nbkit.store import saving
 
     with modes.paused():
         return Graph(saving.load(path))
@@ -207,7 +207,7 @@ def _recorded(recording: Recording, target: Target) -> Value | None:
 
 
 def _pruned(program: Program, targets: Sequence[Target]) -> Program:
-    names = {}
+    names: dict[str, Value] = {}
     for target in targets:
         if isinstance(target, torch.Tensor):
             value, suffix = _holding(program, target)

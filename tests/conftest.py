@@ -1,3 +1,4 @@
+import atexit
 import sys
 
 import pytest
@@ -48,4 +49,6 @@ def nb(monkeypatch):
     notebook("%load_ext nbkit\nimport torch, nbkit, torch.nn.functional as F\nfrom torch import nn")
     yield notebook
     nbkit.unload_ipython_extension(shell)
+    # Each shell would collect garbage at exit, and hundreds of them take minutes.
+    atexit.unregister(shell.atexit_operations)
     InteractiveShell.clear_instance()

@@ -105,7 +105,7 @@ class Watch:
         finally:
             watched.unhook()
 
-    def after_backward(self, node: Node, watched: Backward, gradients: Sequence[torch.Tensor]) -> None:
+    def after_backward(self, node: Node, watched: Backward, gradients: Sequence[Any]) -> None:
         for value, gradient in watched.kept_gradients():
             value.gradient = gradient
             self._fresh.append(value)

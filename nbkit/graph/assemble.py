@@ -46,7 +46,7 @@ def assemble(
     made = {value for node in complete for value in node.outputs}
     unused = [*also, *(made_by(startup).values() if cells is None else ())]
     rest = [known_sources.get(v) or source_of(v) for v in dict.fromkeys(unused) if v not in made]
-    gaps = [site for run, site in forgotten.items() if not run.replaced and run.cell in (cells or [run.cell])]
+    gaps = [at for run, at in forgotten.items() if not run.replaced and (cells is None or run.cell in cells)]
     program = Program(
         (*rest, *complete),
         state=state,

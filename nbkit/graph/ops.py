@@ -79,6 +79,8 @@ _RANDOM = _names(
 SIZED_BY_DATA = _names(
     "getitem nonzero argwhere where unique unique_consecutive masked_select bincount repeat_interleave"
 )
+# Shape inference gets these wrong; their sizes follow from the values of their integer operands.
+PACKING = _names("_pack_padded_sequence _pad_packed_sequence")
 # Shape inference lets these mix dtypes, although the real kernels do not.
 PRODUCTS = _names("linear matmul rmatmul mm bmm addmm baddbmm mv dot einsum")
 # These return their operand itself when it already has the dtype or device.

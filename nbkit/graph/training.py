@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import HOOKS, Kind, Node
+from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import argument, training_flag
 from nbkit.graph.origin import ModuleInfo, Scope
 from nbkit.graph.program import Program
@@ -31,7 +31,8 @@ def required_flags(nodes: Iterable[Node]) -> tuple[Scope, ...]:
 
 def for_eval(program: Program) -> Program:
     """The forward nodes alone, with dropout and batch norm as in evaluation."""
-    nodes, gradients = [], set()
+    nodes = []
+    gradients: set[Value] = set()
     for node in program.nodes:
         trains = node.kind is Kind.UPDATE or node.op in ("backward", "train", "eval", "grad")
         # An update by hand writes state; a module's own writes to its buffers are part of its forward.

@@ -147,7 +147,8 @@ def split_feeds(line: str) -> tuple[str, dict[str, str]]:
     while (inner := re.sub(r"[(\[{][^()\[\]{}]*[)\]}]", lambda m: "_" * len(m[0]), flat)) != flat:
         flat = inner
     marks = list(re.finditer(r"(?<!\S)(?:([^\W\d][\w.]*)\s*=(?!=)|(?=--[a-z]))", flat))
-    head, feeds = [line[: marks[0].start() if marks else len(flat)]], {}
+    head = [line[: marks[0].start() if marks else len(flat)]]
+    feeds: dict[str, str] = {}
     for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(flat)]):
         text = line[mark.end() : end].strip()
         if mark[1] is None:

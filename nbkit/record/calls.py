@@ -23,7 +23,9 @@ from nbkit.record.closures import capture
 from nbkit.record.examples import Meta
 from nbkit.record.graph_mode import GraphMode
 from nbkit.record.infer import Inference, Output, Question
+from nbkit.record.reads import number_of
 from nbkit.record.recorder import Operands, Recorder, Standin, active
+from nbkit.record.sizes import Symbol
 from nbkit.record.stack import Place
 from nbkit.replay import streams
 
@@ -45,6 +47,8 @@ class Spy(TorchFunctionMode):
                 self.used[id(tensor)] = weakref.ref(tensor)
         self.written.update(map(id, leaves(op.written(args, kwargs), torch.Tensor)))
         self.random = self.random or bool(op.draws and op.draws(args, kwargs))
+        if leaves((args, kwargs), Symbol):
+            args, kwargs = replace((args, kwargs), Symbol, number_of)
         if self.fake is not None:
             args, kwargs = replace((args, kwargs), torch.Tensor, self.fake)
         result = func(*args, **kwargs)
@@ -137,7 +141,8 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
         if id(tensor) not in fakes:
             value = recorder.tracker.known(tensor)
             known = value.examples[world % len(value.examples)] if value and value.examples else None
-            fakes[id(tensor)] = (tensor, (known or Meta.of(tensor)).build())
+            with compat.without_transforms():
+                fakes[id(tensor)] = (tensor, (known or Meta.of(tensor)).build())
         return fakes[id(tensor)][1]
 
     spy = Spy(fake)

@@ -24,7 +24,11 @@ class Deferred(torch.Tensor):
 
     def __new__(cls, value: Value, realize: Callable[[Deferred], None]) -> Any:
         meta = first_meta(value)
-        options = {"dtype": meta.dtype, "device": meta.device, "requires_grad": meta.requires_grad}
+        options: dict[str, Any] = {
+            "dtype": meta.dtype,
+            "device": meta.device,
+            "requires_grad": meta.requires_grad,
+        }
         with torch.inference_mode(False):
             tensor = compat.make_wrapper(cls, meta.shape, meta.stride, **options)
         tensor.value, tensor.realize = value, realize
@@ -49,15 +53,12 @@ class Deferred(torch.Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         value = leaves((args, kwargs), Deferred)[0].value
         raise Refusal(
             f"`{func}` got the graph-mode tensor made at {value.site.quote()}\n"
             "It has no value yet. After `%mode off`, any ordinary use of it, such as printing, computes it."
         )
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return torch.overrides.handle_torch_function(torch.Tensor.__repr__, (self,), self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self.realize(self)
@@ -82,7 +83,7 @@ class Unknowable(Deferred, compat.FakeTensor):  # type: ignore[misc]
 
     device = torch.Tensor.device
     tolist = torch.Tensor.tolist  # type: ignore[assignment]
-    __new__ = Deferred.__new__
+    __new__ = Deferred.__new__  # type: ignore[assignment]
 
 
 def deepcopy(tensor: torch.Tensor, memo: Any) -> torch.Tensor:
@@ -106,11 +107,8 @@ def about(value: Value, func: Any, args: Any, kwargs: Any) -> Any:
     if name in known:
         return known[name]
     with compat.without_overrides():
-        if (
-            name in ("hash", "dir", "_cdata")
-            or (name.startswith("is_")
-            and name != "is_contiguous"
-            and not args[1:])
+        if name in ("hash", "dir", "_cdata") or (
+            name.startswith("is_") and name != "is_contiguous" and not args[1:]
         ):
             return func(*args, **kwargs)
         return func(meta._replace(device=torch.device("meta")).build(), *args[1:], **kwargs)

@@ -50,13 +50,17 @@ class Meta(NamedTuple):
 
     def build(self, fill: float | None = None) -> torch.Tensor:
         """A tensor like this. Under a fake mode it takes no memory."""
-        reach = 0 if 0 in self.shape else 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride))
-        options: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+        options: dict[str, Any] = {
+            "dtype": self.dtype,
+            "device": self.device,
+            "requires_grad": self.requires_grad,
+        }
         with torch.inference_mode(False), torch.enable_grad():
-            memory = torch.empty(reach, **options) if fill is None else torch.full((reach,), fill, **options)
-            if self.requires_grad and not self.leaf:
-                return memory.requires_grad_().clone().as_strided(self.shape, self.stride)
-            return memory.as_strided(self.shape, self.stride).detach().requires_grad_(self.requires_grad)
+            if self.leaf and fill is None:
+                return torch.empty_strided(self.shape, self.stride, **options)
+            reach = 1 + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.stride))
+            tensor = torch.full((reach,), fill or 0, **options).clone().as_strided(self.shape, self.stride)
+            return tensor.detach().requires_grad_(self.requires_grad) if self.leaf else tensor
 
 
 class FreeSizes:

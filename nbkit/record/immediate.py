@@ -112,10 +112,8 @@ class Immediate(Recorder):
         if base is not None and not same:
             value.contiguous = base.contiguous if node.op in ("data", "detach") else _in_order(tensor)
         adopted = self.adopt(node, tensor, value, base, same)
-        if adopted is not None:
-            self.recording.watch.saw(
-                node, adopted, tensor, base if not same or base.live or value.live else None
-            )  # type: ignore[union-attr]
+        if adopted is not None and adopted.live is None and node.op != "parameter":
+            self.recording.watch.saw(node, adopted, tensor, None if same else base)
         return adopted
 
     def unrecorded(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:

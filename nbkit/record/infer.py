@@ -14,7 +14,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.node import Ambient, Value, fill
-from nbkit.graph.ops import PRODUCTS
+from nbkit.graph.ops import PACKING, PRODUCTS, RECURRENT
 from nbkit.graph.structure import leaves, replace
 from nbkit.record.examples import UNKNOWN, UNSUPPORTED, WORLDS, Meta
 from nbkit.replay import streams
@@ -110,6 +110,8 @@ class Inference:
         tensors = [meta for meta in metas.values() if isinstance(meta, Meta)]
         triable = sum(math.prod(meta.shape) for meta in tensors) <= _TRIABLE and question.op != "call"
         try:
+            if question.op in PACKING or (question.op in RECURRENT and any(map(_is_index, tensors))):
+                raise NotImplementedError("it needs the lengths")
             answer = _call(question, metas, self.mode, world)
         except compat.SizeDependsOnData:
             return _call(question, metas, compat.fake_mode(unknown_sizes=True), world), False

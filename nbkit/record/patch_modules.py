@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ from nbkit.record.tracker import new_value
 
 class Rebound(list[torch.Tensor]):
     """The tensors that recorded code has assigned to buffers."""
+
+
+class Assigned(weakref.WeakKeyDictionary[Module, set[str]]):
+    """The attributes of each module that recorded code has assigned."""
 
 
 def install(patches: Patches) -> None:
@@ -106,7 +111,7 @@ def _blame_layer(recorder: Recorder, module: Module, error: Exception, arguments
             return
         entry = entry.tb_next
     with compat.set_aside(recorder):
-        node, operands = recorder.begin(Op(type(module).__name__), None, *arguments, place)
+        node, operands = recorder.begin(Op(type(module).__name__), None, arguments[0], arguments[1], place)
         own = [tensor for _, _, tensor in naming.tensors_of(module)]
         node.touches = tuple(recorder.value_of(tensor, place) for tensor in own)
         recorder.fail(node, error, operands | dict(zip(node.touches, own)))
@@ -176,6 +181,7 @@ def _assign(
             return
         if before is None and isinstance(old, torch.Tensor):
             before = recorder.value_of(old, place)
+        _read_through_module(recorder, before, module, name)
         original(module, name, tensor)
         if isinstance(recorder, GraphMode):
             primitives.set_attribute(module, name, old)
@@ -187,6 +193,14 @@ def _assign(
         node.touches = (before,) if before is not None and before.live is not None else ()
         if recorder.runs and tensor is not None and name in compat.buffers_of(module):
             recorder.note(Rebound).append(tensor)
+
+
+def _read_through_module(recorder: Recorder, old: Value | None, module: Module, name: str) -> None:
+    """After `h = cell.h; cell.h = f(h)`, a replay has to take `h` from the module too."""
+    assigned = recorder.recording.note(Assigned).setdefault(module, set())
+    if name not in assigned and old and old.live and old.live.role == "input" and not old.declared:
+        old.live.role, old.live.slot = "buffer", (module, name)
+    assigned.add(name)
 
 
 def _read_buffers_anew(recorder: Recorder, arguments: Any) -> None:

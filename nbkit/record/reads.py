@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import math
 import operator
 import weakref
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,8 +81,9 @@ class Reads:
         self.waiting = bool(self._looks or self._arrays)
 
     def same_type(self, value: Value, place: Any) -> None:
-        for getter, expected in ((torch.Tensor.dtype, value.dtype), (torch.Tensor.device, value.device)):
-            node = Node(getter.__name__, getter.__get__, (value,), {}, None, place)  # type: ignore[attr-defined]
+        for name in ("dtype", "device"):
+            expected = getattr(value, name)
+            node = Node(name, getattr(torch.Tensor, name).__get__, (value,), {}, None, place)
             node.kind, node.guard, node.quiet = Kind.GUARD, Guard("layout", expected), True
             self.recorder.append(node)
 
@@ -168,8 +169,12 @@ class Reads:
             deferred.about(value, func, args, kwargs)
             used = range(len(value.shape)) if dim is None else [dim % len(value.shape)]
             shape = [self._free(value, tensor, d, place) if d in used else 1 for d in range(len(value.shape))]
-            whole = op.name in ("shape", "size")
-            result = shape[dim] if dim is not None else torch.Size(shape) if whole else math.prod(shape)
+            if dim is not None:
+                result = shape[dim]
+            elif op.name in ("shape", "size"):
+                result = torch.Size(shape)
+            else:
+                result = reduce(lambda a, b: self.arithmetic(operator.mul, (a, b), False, place), shape, 1)
         if not _is_fixed(value):
             dims = (dim,) if dim is not None else place.dims if op.name in ("shape", "size") else None
             if any(isinstance(size, Symbol) for size in shape):

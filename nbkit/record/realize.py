@@ -142,6 +142,5 @@ def _settle_draws(recorded: list[Node], waiting: list[Node], in_graph_mode: bool
 def _stand_in(value: Value) -> Any:
     if value.dtype is None:
         return first_meta(value)
-    return torch.ones(
-        first_meta(value).shape if value.examples else value.shape, dtype=value.dtype, device=value.device
-    )  # type: ignore
+    shape: Any = first_meta(value).shape if value.examples else value.shape
+    return torch.ones(shape, dtype=value.dtype, device=value.device)

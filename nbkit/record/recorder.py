@@ -150,7 +150,7 @@ class Recorder(TorchFunctionMode):
 
     def value_of(self, tensor: torch.Tensor, place: Place) -> Value:
         scope = self.recording.stack.scope
-        return self.tracker.value_of(tensor, place, scope and scope.module)
+        return self.tracker.value_of(tensor, place, scope.module if scope else None)
 
     def begin(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> tuple[Node, Operands]:
         """The node for a call, as yet without its result."""
@@ -258,6 +258,7 @@ class Recorder(TorchFunctionMode):
     def make_state(self, tensor: torch.Tensor, value: Value, role: str) -> None:
         live = self.tracker.make_live(tensor, value, role)
         live.created, live.pending = True, getattr(tensor, "has_no_value", False)
+        value.kept = None
         if self.runs:
             self.tracker.preserve(value.memory)
 
@@ -358,7 +359,8 @@ class Recorder(TorchFunctionMode):
 
     def _hook(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         __tracebackhide__ = True
-        node, operands = self.begin(op, func, *capture((args, kwargs), self.tracker.known), place)
+        captured, options = capture((args, kwargs), self.tracker.known)
+        node, operands = self.begin(op, func, captured, options, place)
         try:
             if self.runs:
                 handle = func(*args, **kwargs)

@@ -89,7 +89,13 @@ def _define_methods() -> None:
         methods[name] = _method(getattr(operator, name))
         methods[f"r{name}"] = _method(getattr(operator, name), reflected=True)
     methods |= {name: _method(getattr(operator, name), fixes=True) for name in _COMPARISONS.split()}
-    following = {"neg": operator.neg, "pos": operator.pos, "abs": abs, "round": round, "ceil": math.ceil}
+    following: dict[str, Any] = {
+        "neg": operator.neg,
+        "pos": operator.pos,
+        "abs": abs,
+        "round": round,
+        "ceil": math.ceil,
+    }
     following |= {
         "floor": math.floor,
         "trunc": math.trunc,
@@ -97,9 +103,15 @@ def _define_methods() -> None:
         "sym_min": min,
         "sym_float": float,
     }
-    methods |= {name: _method(func) for name, func in following.items()}  # type: ignore[arg-type]
-    fixing = {"int": int, "index": operator.index, "float": float, "bool": bool, "divmod": divmod}
-    methods |= {name: _method(func, fixes=True) for name, func in fixing.items()}  # type: ignore[arg-type]
+    methods |= {name: _method(func) for name, func in following.items()}
+    fixing: dict[str, Any] = {
+        "int": int,
+        "index": operator.index,
+        "float": float,
+        "bool": bool,
+        "divmod": divmod,
+    }
+    methods |= {name: _method(func, fixes=True) for name, func in fixing.items()}
     for name, method in methods.items():
         setattr(Symbol, f"__{name}__", method)
 

@@ -17,7 +17,7 @@ from nbkit.graph.origin import Frame
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib", "scripts")),
     site.getusersitepackages() + os.sep,
     "<frozen ",
     "<nbkit ",

@@ -138,7 +138,7 @@ class Stack:
     def place(self, frame: Any, module: ModuleInfo | None = None) -> Place:
         """The layers of a `Sequential` are called from one line, so `module` tells them apart."""
         first, stop, runner = frame, self.stop, notebook.runner
-        key = [self.base, module]
+        key: list[Any] = [self.base, module]
         while frame is not stop and frame is not None and (code := frame.f_code) is not runner:
             key += (id(code), frame.f_lasti)
             frame = frame.f_back

@@ -15,7 +15,38 @@ from nbkit.record.sources import FUNCTIONS, LOOPS, Span, Spot, span_of
 RETURNED = "<returned>"
 
 _LOOKING_CALLS = frozenset(
-    ["print", "display", "pprint", "append", "extend", "format", "write", "log", "info", "debug", "warning", "warn", "error", "set_postfix", "set_postfix_str", "set_description", "add_scalar", "add_scalars", "add_histogram", "add_image", "plot", "imshow", "scatter", "hist", "bar", "matshow", "semilogy", "title", "set_title", "show"]
+    [
+        "print",
+        "display",
+        "pprint",
+        "append",
+        "extend",
+        "format",
+        "write",
+        "log",
+        "info",
+        "debug",
+        "warning",
+        "warn",
+        "error",
+        "set_postfix",
+        "set_postfix_str",
+        "set_description",
+        "add_scalar",
+        "add_scalars",
+        "add_histogram",
+        "add_image",
+        "plot",
+        "imshow",
+        "scatter",
+        "hist",
+        "bar",
+        "matshow",
+        "semilogy",
+        "title",
+        "set_title",
+        "show",
+    ]
 )
 _LOOKING_OBJECTS = frozenset(["plt", "pyplot", "ax", "axs", "axes", "fig", "sns"])
 # What is in their test, or their index, chooses what runs.

@@ -82,17 +82,8 @@ class Tracker:
                 f"it uses a tensor that the call at {escape[1].source} made and stored, but did not return"
             )
             return self.lose(tensor, place, reason)
-        swapped = place.within("torch.func") or place.within("torch._functorch.functional_call")
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        owner = self.modules.owner_of(tensor, module) if module and not swapped else None
-        name = None
-        if owner is None or owner[2] == "attribute":
-            spaces = naming.namespaces()
-            if (name := naming.variable_of(tensor, spaces)) is None or is_parameter:
-                self.meet_modules(spaces)
-                owner = None if swapped else self.modules.owner_of(tensor, module)
-            else:
-                owner = None
+        owner, name = self._whose(tensor, place, module, is_parameter)
         if owner is not None or is_parameter:
             role = "parameter" if is_parameter else "buffer"
         else:
@@ -104,6 +95,24 @@ class Tracker:
         elif role == "input" and syntax.built_unseen(place.own, name):
             self.mark_constant(value)
         return value
+
+    def _whose(
+        self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None, is_parameter: bool
+    ) -> tuple[tuple[ModuleInfo, str, str] | None, str | None]:
+        """The module attribute that holds a tensor, or else the variable."""
+        # `functional_call` puts the caller's tensors into the module for a moment.
+        swapped = place.within("torch._functorch.functional_call") or place.within("torch.nn.utils.stateless")
+        owner = self.modules.owner_of(tensor, module) if module and not swapped else None
+        if owner is not None and owner[2] != "attribute":
+            return owner, None
+        spaces = naming.namespaces()
+        outside = [space for space in spaces if not isinstance(space.get("self"), torch.nn.Module)]
+        name = naming.variable_of(tensor, outside)
+        if not swapped and (name is None or is_parameter):
+            self.meet_modules(spaces)
+            if owner := self.modules.owner_of(tensor, module):
+                return owner, None
+        return None, name or naming.variable_of(tensor, spaces)
 
     def mark_constant(self, value: Value) -> None:
         assert value.live is not None

@@ -90,7 +90,7 @@ class _Step:
             return
         plan = self.runner.plan
         fed: Mapping[Value, torch.Tensor] = dict(zip(plan.fed, self.tensors))
-        needed = dependencies(plan.nodes, values, [root], plan.program.state, fed)
+        needed = dependencies(plan.nodes, values, [root] if root else [], plan.program.state, fed)
         # Draws that nothing uses still moved the stream.
         start, end = (plan.nodes.index(needed[at]) if needed else 0 for at in (0, -1))
         start = max((i for i in range(start) if plan.nodes[i].kind is Kind.BACKWARD), default=0)
