@@ -1,0 +1,1 @@
+"""Saved graphs. `docs/saving.md` specifies the file."""
