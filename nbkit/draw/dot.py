@@ -33,15 +33,15 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
         isinstance(item, Box) and not item.group for item in view.top.items
     )
     graph = new_graph(view.outline.options.direction or ("right" if is_short else "down"))
+    if view.outline.options.backward:
+        graph.attr(ranksep="0.4")  # for a head at both ends of an arrow
     _add_items(graph, view, view.top)
     differentiated = _differentiated(view) if view.outline.options.backward else set()
     for arrow, values in view.arrows.items():
         attributes = {**style.ARROWS[arrow.kind], **_operand_number(arrow, values)}
         if arrow.kind == "value" and not differentiated.isdisjoint(values):
             attributes.update(style.BACKWARD_ARROW)
-        graph.edge(
-            arrow.tail.id, arrow.head.id, id=f"{arrow.tail.id}-{arrow.head.id}-{arrow.kind}", **attributes
-        )
+        graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **attributes)
     if not view.boxes:
         note = "An empty graph: nothing is recorded."
     elif view.outline.program.incomplete:
@@ -54,11 +54,11 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
 def _add_items(graph: graphviz.Digraph, view: View, panel: Panel) -> None:
     for item in panel.items:
         if isinstance(item, Box):
-            add_box(graph, item.id, labels.label(view.outline, view.folds, item))
+            add_box(graph, item.id, labels.label(view.outline, item))
             continue
         name, title = labels.panel_title(view.folds, item.group)
         inner = graphviz.Digraph(f"cluster_{item.id}")
-        inner.attr(id=item.id, label=f"<{_headline(name, '  ', title)}>")
+        inner.attr(id=item.id, label=_table(f"<tr><td>{_headline(name, '  ', title)}</td></tr>", style.TITLE))
         inner.attr(**{"penwidth": "1", **(style.ROLLED_PANEL if item.group.kind == "roll" else style.PANEL)})
         _add_items(inner, view, item)
         graph.subgraph(inner)
@@ -73,8 +73,11 @@ def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
     look = dict(style.LOOKS[label.look])
     if not label.computed:
         look["style"] += ",dashed"
-    table = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
-    graph.node(id, table, id=id, **look)
+    graph.node(id, _table(cells, 'cellpadding="1"'), id=id, **look)
+
+
+def _table(rows: str, attributes: str) -> str:
+    return f'<<table border="0" cellspacing="0" {attributes}>{rows}</table>>'
 
 
 def _headline(name: str, joint: str, title: str) -> str:

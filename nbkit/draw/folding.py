@@ -9,9 +9,9 @@ from nbkit.draw.groups import Group
 from nbkit.draw.outline import Outline
 from nbkit.graph.node import Node
 
-# In rows of boxes; about what a page holds. The frame of an open group takes half a row.
+# In rows of boxes: about what a page holds, and what the frame of an open group takes.
 ROOM = 21.0
-_FRAME = 0.5
+FRAME = 0.5
 
 
 @dataclass
@@ -102,12 +102,14 @@ def _open_what_fits(root: Group, folds: Folds, room: float) -> None:
 def _is_worth_opening(group: Group, folds: Folds) -> bool:
     """A library's layer or function is one step to its user, however many ops it takes."""
     shown = folds.member(group) if group.kind == "roll" else group
-    return not shown.library or any(inner.kind != "function" for inner in shown.groups)
+    if shown.library:
+        return any(inner.kind in ("module", "roll") for inner in shown.groups) and shown.kind == "module"
+    return group.kind != "roll" or shown.stop - shown.start > 1
 
 
 def _rows(group: Group, folds: Folds) -> float:
     """The rows that a group takes when it is open."""
-    rows = _FRAME
+    rows = FRAME
     for child in folds.inside(group):
         rows += _rows(child, folds) if isinstance(child, Group) and child in folds.opened else 1
     return rows

@@ -119,7 +119,7 @@ def _levels(node: Node) -> list[_Level]:
         if caller is not None and _deserves_a_box(frame):
             levels.append(_Level("function", frame.function, (caller, frame.function), None, frame.library))
         for line in () if frame.library else frame.loops:
-            title = f"loop, {frame.unit} line {line}"
+            title = f"{frame.unit}, line {line}"
             levels += [_Level("loop", title, (node.site.run, title)), _Level("pass", title, None)]
         caller = frame
     levels += [_module_level(scope) for scope in reversed(scopes)]

@@ -25,18 +25,22 @@ class Label:
     computed: bool = True
     joint: str = " = "
 
+    @property
+    def headline(self) -> str:
+        return self.joint.join(filter(None, (self.name, self.title)))
 
-def label(outline: Outline, folds: Folds, box: Box) -> Label:
-    node = box.nodes[-1]
+
+def label(outline: Outline, box: Box) -> Label:
+    node = outline.seen(box.nodes[-1])
     if box.group is not None:
-        made = _folded(outline, folds, box.group, box.nodes)
+        made = _folded(outline, box.group, box.nodes)
     elif len(box.nodes) > 1:
         names = {other.name for other in box.nodes}
         name = node.name if len(names) == 1 else None
         made = Label(name or "", text.count(len(box.nodes), node.op), _source_look(outline, node), joint="  ")
     else:
         made = single(outline, node)
-    made.computed = not (node.deferred or node.op == "placeholder")
+    made.computed = not (node.deferred or (node.op == "placeholder" and not outline.replayed))
     _add_trouble(made, outline, box.nodes)
     return made
 
@@ -46,67 +50,74 @@ def single(outline: Outline, node: Node) -> Label:
         role = "" if node.op == "leaf" else node.op
         made = Label(node.name or "", role, _source_look(outline, node), joint="  ")
     else:
-        names = {value: _short_name(outline, value) for value in node.inputs}
+        names = {value: _short_name(node, value) for value in node.inputs}
         results = ", ".join(value.name for value in node.outputs[:3] if value.name) or node.failed_name
         call = text.call(node, names)
         # `w = w -= step` would say it twice.
-        name = "" if not results or (node.writes and call.startswith(f"{results} ")) else results
+        name = "" if not results or call == results or (node.writes and results in call) else results
         made = Label(name, call, "op" if node.kind is Kind.OP else "effect")
-    made.rows = _result_rows(node)
+    made.rows = _result_rows(outline, node)
     return made
 
 
-def _short_name(outline: Outline, value: Value) -> str:
-    name = value.name or text.UNNAMED
-    return name.rpartition(".")[2] if value in outline.tucked else name
+def _short_name(node: Node, value: Value) -> str:
+    """Inside `model.fc`, `model.fc.weight` is `weight`."""
+    return (value.name or text.UNNAMED).removeprefix(f"{node.module}.")
 
 
 def _source_look(outline: Outline, node: Node) -> str:
-    return "state" if node.kind is Kind.INPUT and outline.program.is_state(node.result) else "input"
+    return "state" if any(map(outline.program.is_state, node.outputs)) else "input"
 
 
-def _result_rows(node: Node) -> list[tuple[str, str]]:
+def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
     values = [value for value in node.outputs if value.dtype is not None]
     if len(values) != 1:
         shapes = [text.shape(value) for value in values]
         if len(set(shapes)) == 1:
             return [("detail", f"{len(shapes)} of {shapes[0]}")]
-        return [("detail", ", ".join(shapes[:4]))] if shapes else []
+        return (
+            [("detail", "; ".join(shapes) if len(shapes) < 4 else text.count(len(shapes), "tensor"))]
+            if shapes
+            else []
+        )
     (value,) = values
-    tensor = value.peek()
+    tensor = outline.contents(value)
     contents = text.numbers(tensor)
     if contents is None or tensor is None:
         return [("detail", text.shape(value))]
     # State is read as it is now, which after an update is not what the ops beside it were given.
     changed = value.live is not None and value.kept is None and compat.version(tensor)
     rows = [("value", f"now {contents}" if changed else contents)]
-    if gradient := text.numbers(text.gradient_of(value)):
+    if gradient := text.numbers(outline.gradient(value)):
         rows.append(("gradient", f"grad {gradient}"))
     return rows
 
 
-def heading(folds: Folds, group: Group) -> tuple[str, str]:
+def heading(group: Group) -> tuple[str, str]:
     """A group's own name and what it is, such as ("h.0 to h.11", "GPT2Block ×12")."""
     if group.kind == "roll":
-        first, last = (_attribute(member) for member in (group.groups[0], group.groups[-1]))
-        name = first if first == last else f"{first} to {last}"
-        return name, f"{heading(folds, group.groups[0])[1]} ×{len(group.children):,}"
+        members, times = group.groups, f"×{len(group.children):,}"
+        if members[0].kind == "pass":
+            return f"loop {times}", group.title
+        first, last = _attribute(members[0]), _attribute(members[-1])
+        return first if first == last else f"{first} to {last}", f"{heading(members[0])[1]} {times}"
     if group.kind == "function":
         return "", f"{group.title}()"
-    if group.kind == "pass" and group.parent is not None and group.parent.kind == "loop":
-        return "", "pass"
+    if group.kind in ("loop", "pass"):
+        return group.kind, group.title
     return _attribute(group), group.title
 
 
 def panel_title(folds: Folds, group: Group) -> tuple[str, str]:
-    name, title = heading(folds, group)
-    if group.kind == "roll" and (is_loop(group) or group in folds.chosen):
-        member = folds.member(group)
-        number = group.children.index(member) + 1
-        if is_loop(group):
-            return name, f"{heading(folds, member)[1]}: pass {number:,} of {len(group.children):,}"
-        return name, f"{title}, showing {_attribute(member) or number}"
-    return name, title
+    """The heading, and for a roll which of its members is drawn."""
+    name, title = heading(group)
+    if group.kind != "roll":
+        return name, title
+    member = folds.member(group)
+    number = group.children.index(member) + 1
+    if is_loop(group):
+        return name, f"{title}  ·  pass {number:,}"
+    return name, title if number == 1 else f"{title}  ·  {_attribute(member) or number}"
 
 
 def _attribute(group: Group) -> str:
@@ -116,16 +127,18 @@ def _attribute(group: Group) -> str:
     path = group.scope.module.path
     outer = next((g.scope for g in group.outward() if g is not group and g.scope), None)
     path = path.removeprefix(f"{outer.module.path}.") if outer else path
+    if path.isdigit():
+        return f"[{path}]"
     return "" if path == group.title else path
 
 
-def _folded(outline: Outline, folds: Folds, group: Group, nodes: list[Node]) -> Label:
-    name, title = heading(folds, group)
+def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
+    name, title = heading(group)
     made = Label(name, title, "roll" if group.kind == "roll" else "group", joint="  ")
-    last = next((node for node in reversed(nodes) if node.outputs), nodes[-1])
-    made.rows = _result_rows(last)
+    last = _last_result(nodes)
+    made.rows = _result_rows(outline, outline.seen(last))
     tone, result = made.rows[0] if made.rows else ("detail", "")
-    parts = [f"{last.name}: {result}" if last.name and _is_variable(outline, last) else result]
+    parts = [f"{last.name}: {result}" if last.name and len(last.outputs) == 1 else result]
     if any(node.scope for node in nodes) and (size := _parameter_count(nodes)):
         parts.append(text.count(size, "parameter"))
     elif group.kind != "module":
@@ -134,8 +147,8 @@ def _folded(outline: Outline, folds: Folds, group: Group, nodes: list[Node]) -> 
     return made
 
 
-def _is_variable(outline: Outline, node: Node) -> bool:
-    return outline.program.names.get(node.name or "") in node.outputs
+def _last_result(nodes: list[Node]) -> Node:
+    return next((node for node in reversed(nodes) if node.outputs), nodes[-1])
 
 
 def _parameter_count(nodes: list[Node]) -> int:
@@ -151,16 +164,16 @@ def _parameter_count(nodes: list[Node]) -> int:
 def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
     if error := next(filter(None, map(outline.error, nodes)), None):
         made.look, made.computed = "failed", True
-        made.rows = [("failed", f"✕ failed: {error.partition(':')[0]}")]
+        made.rows = [("failed", f"× {error.partition(':')[0]}")]
         return
-    last = next((node for node in reversed(nodes) if node.outputs), nodes[-1])
-    if trouble := last.trouble:
+    seen = [outline.seen(node) for node in nodes]
+    if trouble := _last_result(seen).trouble:
         made.look = "nan" if trouble.nans else made.look
         counts = [f"{n:,} {what}" for n, what in ((trouble.nans, "NaN"), (trouble.infinities, "inf")) if n]
         made.rows.append(("nan", f"▲ {', '.join(counts)}"))
-    elif any(node.trouble and node.trouble.nans for node in nodes):
+    elif any(node.trouble and node.trouble.nans for node in seen):
         made.rows.append(("nan", "▲ NaN inside"))
-    if trouble := next((node.gradient_trouble for node in nodes if node.gradient_trouble), None):
+    if trouble := next((node.gradient_trouble for node in seen if node.gradient_trouble), None):
         made.look = "nan"
         made.rows.append(("nan", f"▲ passes back {'NaN' if trouble.nans else 'inf'} gradients"))
     if mark := next((outline.marks[node] for node in nodes if node in outline.marks), None):

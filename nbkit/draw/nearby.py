@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nbkit.draw import dot, labels, text
-from nbkit.draw.folding import Folds
 from nbkit.draw.options import Options
 from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, image_tag, render
@@ -42,7 +41,7 @@ def neighbourhood(
     outline = Outline(program.but(nodes=tuple(nodes)), marks or {}, Options(parameters=True))
     graph = dot.new_graph("right")
     for number, near in enumerate(nodes):
-        label = labels.label(outline, Folds(), Box("", [near]))
+        label = labels.label(outline, Box("", [near]))
         if near in operands:
             value = operands[near]
             alerts = [row for row in label.rows if row[0] in ("nan", "marked")]

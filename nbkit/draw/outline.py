@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
+
 from nbkit.draw import rolling
 from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
@@ -52,10 +54,25 @@ class Outline:
         self.tucked = set() if options.parameters else self._module_state()
         self.links = self._links(shown)
         self._place_sources(shown)
+        # While a trial is stepped through: what each node made there, to show in place of its own.
+        self.replayed: Mapping[Node, Node] = {}
+
+    def seen(self, node: Node) -> Node:
+        return self.replayed.get(node, node)
+
+    def gradient(self, value: Value) -> torch.Tensor | None:
+        """A leaf keeps its own gradient, but that is not a trial's."""
+        if value.gradient is not None or value.live is None or value.live.pending or self.replayed:
+            return value.gradient
+        tensor = value.live.get()
+        return tensor.grad if tensor is not None and tensor.is_leaf else None
+
+    def contents(self, value: Value) -> torch.Tensor | None:
+        return value.kept if self.replayed else value.peek()
 
     def error(self, node: Node) -> str | None:
         mark = self.marks.get(node)
-        return node.error or (mark if isinstance(mark, Failed) else None)
+        return self.seen(node).error or (mark if isinstance(mark, Failed) and not self.replayed else None)
 
     def _module_state(self) -> set[Value]:
         marked = {node.result for node in self.marks if node.kind is Kind.INPUT}
@@ -75,10 +92,8 @@ class Outline:
             if node not in self.position:
                 continue
             links += [Link(source, node, value) for source, value in sources if value not in self.tucked]
-            # An optimizer reads gradients, and a backward pass adds to them, without being given them.
-            if node.kind in (Kind.UPDATE, Kind.BACKWARD) and not node.resets:
-                writers = (last_write.get(-abs(memory)) for memory in node.writes)
-                links += [Link(writer, node, None) for writer in dict.fromkeys(writers) if writer]
+            writers = (last_write.get(memory) for memory in _gradients_read(node))
+            links += [Link(writer, node, None) for writer in dict.fromkeys(writers) if writer]
             last_write.update(dict.fromkeys(node.writes, node))
         return links
 
@@ -104,6 +119,15 @@ class Outline:
                 continue
             self.home[node] = home
             home.sources.append(node)
+
+
+def _gradients_read(node: Node) -> list[int]:
+    """The gradients that `w.grad` or an optimizer reads, or a backward pass adds to: none is an operand."""
+    if node.op == "grad" and node.kind is Kind.OP:
+        return [value.memory for value in node.outputs]
+    if node.kind in (Kind.UPDATE, Kind.BACKWARD) and not node.resets:
+        return [-abs(memory) for memory in node.writes]
+    return []
 
 
 def _is_one_op(group: Group) -> bool:

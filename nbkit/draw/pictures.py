@@ -12,11 +12,11 @@ from typing import Any
 
 import graphviz
 
-from nbkit.draw import dot, folding, text
+from nbkit.draw import dot, text
 from nbkit.draw.options import Options
 from nbkit.draw.outline import Outline
-from nbkit.draw.render import RenderError, TooSlow, image_tag, render
-from nbkit.draw.view import View
+from nbkit.draw.render import RenderError, TooSlow, image_tag, render, with_palette
+from nbkit.draw.view import View, fitted
 from nbkit.graph.listing import listing
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
@@ -61,7 +61,7 @@ def mimebundle(program: Program, marks: Mapping[Node, str], **options: Any) -> d
         warnings.warn(f"{error} Showing the listing instead of the picture.", stacklevel=2)
         return bundle
     bundle["text/html"] = image_tag(svg, f"A graph of {text.count(len(program.shown), 'node')}")
-    bundle["image/png"] = base64.b64encode(png).decode()
+    bundle["image/png"] = base64.b64encode(with_palette(png)).decode()
     return bundle
 
 
@@ -85,8 +85,7 @@ def rendered(view: View, *formats: str, dpi: int | None = None) -> tuple[View, l
 
 
 def _view(program: Program, marks: Mapping[Node, str], options: Options) -> View:
-    outline = Outline(program, marks, options)
-    return View(outline, folding.choose(outline))
+    return fitted(Outline(program, marks, options))
 
 
 def _short_listing(program: Program) -> str:

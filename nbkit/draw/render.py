@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import html
 import importlib.util
+import io
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 
 SECONDS = 10.0
+_ARROW = re.compile(rb'<g id="[^"]*" class="edge">.*?</g>\s*', re.DOTALL)
 
 
 class RenderError(RuntimeError):
@@ -62,7 +64,23 @@ def _run(command: list[str], source: str) -> bytes:
 def _tidy(svg: bytes) -> bytes:
     """Drop comments and the tooltips that show only ids, and make one point one pixel."""
     svg = re.sub(rb"<!--.*?-->\s*|<title>.*?</title>\s*", b"", svg[svg.index(b"<svg") :], flags=re.DOTALL)
+    # Arrows go first, so that they pass behind the titles of frames.
+    arrows = b"".join(_ARROW.findall(svg))
+    svg = re.sub(
+        rb'(?=<g id="[^"]*" class="(?:cluster|node)")', lambda _: arrows, _ARROW.sub(b"", svg), count=1
+    )
     return re.sub(rb'<svg width="(\d+)pt" height="(\d+)pt"', rb'<svg width="\1" height="\2"', svg, count=1)
+
+
+def with_palette(png: bytes) -> bytes:
+    """A PNG of about a quarter of the size, if Pillow happens to be installed."""
+    try:
+        from PIL import Image
+    except ImportError:
+        return png
+    smaller = io.BytesIO()
+    Image.open(io.BytesIO(png)).quantize(128, Image.Quantize.FASTOCTREE).save(smaller, "PNG", optimize=True)
+    return smaller.getvalue()
 
 
 def image_tag(svg: bytes, description: str) -> str:

@@ -109,7 +109,7 @@ class _Tidier:
         if len(unit) == 1 and isinstance(unit[0], Group):
             return unit[0]
         titles = [self.ops[child].op if isinstance(child, int) else child.title for child in unit]
-        return _around("pass", ", ".join(titles), unit)
+        return _around("part", ", ".join(titles), unit)
 
     def _in_parts(self, children: list[Child]) -> list[Child]:
         if len(children) <= _MOST_CHILDREN:

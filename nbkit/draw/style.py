@@ -32,7 +32,8 @@ TONES = {
     "failed": "#c00000",
 }
 
-PANEL = {"style": "rounded,filled", "fillcolor": "#7f9cc414", "color": "#8fa3bd", "margin": "8"}
+PANEL = {"style": "rounded,filled", "fillcolor": "#7f9cc414", "color": "#8fa3bd", "fontcolor": "#39465a"}
+TITLE = 'cellpadding="2" bgcolor="#e4eaf3"'
 ROLLED_PANEL = {**PANEL, "color": "#5b8fd6", "penwidth": "2"}
 
 ARROWS = {

@@ -67,13 +67,6 @@ def _nested(item: object) -> str:
     return f"{item + 0:.4g}" if isinstance(item, float | complex) else str(item)
 
 
-def gradient_of(value: Value) -> torch.Tensor | None:
-    if value.gradient is not None or value.live is None:
-        return value.gradient
-    tensor = None if value.live.pending else value.live.get()
-    return tensor.grad if tensor is not None and tensor.is_leaf else None
-
-
 def call(node: Node, names: Mapping[Value, str]) -> str:
     """The call as people write it: `a * b`, `relu(h)`."""
     if node.kind is Kind.UPDATE and node.args[1:2] == (node.op,):
@@ -81,9 +74,11 @@ def call(node: Node, names: Mapping[Value, str]) -> str:
     if node.kind is Kind.BACKWARD and node.result is None and node.inputs:
         return f"{names[node.inputs[0]]}.backward()".removeprefix(f"{UNNAMED}.")
 
-    if node.inputs and all(isinstance(arg, Value) and names[arg] == UNNAMED for arg in node.args):
-        if not node.kwargs and node.guard is None:
-            return node.op
+    if node.op == "grad" and node.kind is Kind.OP:
+        return f"{names[node.inputs[0]]}.grad"
+    says_nothing = all(isinstance(arg, Value) and names[arg] == UNNAMED for arg in node.args)
+    if node.inputs and says_nothing and not node.kwargs and node.guard is None:
+        return node.op
 
     def argument(item: object) -> str:
         return call_text(node.copy(op="", args=(item,), kwargs={}, result=None, touches=()), names)[1:-1]
@@ -97,7 +92,9 @@ def call(node: Node, names: Mapping[Value, str]) -> str:
         if node.op == "getitem":
             return f"{left}[{right[1:-1].rstrip(',') if isinstance(node.args[1], tuple) else right}]"
     whole = call_text(node.copy(result=None), names)
-    if len(whole) > 30 and node.guard is None and node.kind is not Kind.LOST:
+    if node.kind is Kind.LOST:
+        return "cannot be replayed" if node.result is None else "forgotten"
+    if len(whole) > 30 and node.guard is None:
         operands = [names[value] for value in node.inputs[:3]] + [UNNAMED] * (len(node.inputs) > 3)
         return node.op if set(operands) <= {UNNAMED} else f"{node.op}({', '.join(operands)})"
     return whole

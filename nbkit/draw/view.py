@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbkit.draw.folding import Folds, is_loop
+from nbkit.draw.folding import FRAME, ROOM, Folds, choose, is_loop
 from nbkit.draw.groups import Group
 from nbkit.draw.outline import Outline
 from nbkit.graph.node import Kind, Node, Value
@@ -37,6 +37,10 @@ class Arrow(NamedTuple):
     head: Box
     # "value", "carried" (into the next pass), "gradient" (handed to an update) or "update"
     kind: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.tail.id}-{self.head.id}-{self.kind}"
 
 
 class View:
@@ -120,6 +124,15 @@ class View:
             if kind in ("value", "gradient"):
                 depth[head] = max(depth[head], depth[tail] + 1)
         return max(depth.values(), default=0)
+
+
+def fitted(outline: Outline) -> View:
+    """Boxes side by side share a row, so a generous choice may well fit the page."""
+    for room in (1.6 * ROOM, 1.3 * ROOM, ROOM):
+        view = View(outline, choose(outline, room))
+        if outline.options.depth is not None or view.length() + FRAME * len(view.panels) <= ROOM:
+            break
+    return view
 
 
 def can_open(group: Group) -> bool:

@@ -1,0 +1,153 @@
+"""Make the pictures in docs/images, and print their sizes and times.
+
+python docs/make_pictures.py [NAME ...]
+
+The explorer's screenshot needs Chromium on PATH.
+"""
+
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+DOCS = Path(__file__).parent
+IMAGES = DOCS / "images"
+SETUP = """\
+%load_ext nbkit
+import torch, nbkit, torch.nn.functional as F
+from torch import nn
+torch.manual_seed(0)
+nbkit.workspace().limit = 100_000
+%immediate_on --i-know --fresh"""
+
+EXPRESSION = """\
+x = torch.tensor(2.0)
+w = torch.tensor(-3.0, requires_grad=True)
+b = torch.tensor(6.5, requires_grad=True)
+y = (w * x + b).tanh()
+loss = (y - 1) ** 2
+loss.backward()"""
+
+CNN = """\
+%mode graph
+class ConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 32, 3)
+        self.fc = nn.Linear(800, 10)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.conv1(x).relu(), 2)
+        x = F.max_pool2d(self.conv2(x).relu(), 2)
+        return self.fc(x.flatten(1))
+
+model = ConvNet()
+images = nbkit.placeholder("images", ("batch", 1, 28, 28))
+logits = model(images)"""
+
+RESNET = """\
+from transformers import ResNetConfig, ResNetForImageClassification
+%mode graph
+model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+images = nbkit.placeholder("images", (1, 3, 224, 224))
+logits = model(images).logits"""
+
+GPT2 = """\
+from transformers import GPT2Config, GPT2LMHeadModel
+%mode graph
+model = GPT2LMHeadModel(GPT2Config()).eval()
+tokens = nbkit.placeholder("tokens", (1, 64), torch.long)
+logits = model(tokens).logits"""
+
+RNN = """\
+xs = nbkit.feed("xs", torch.randn(100, 16, 8))
+U = torch.randn(8, 32, requires_grad=True)
+W = torch.randn(32, 32, requires_grad=True)
+h = torch.zeros(16, 32)
+for t in range({}):
+    h = torch.tanh(xs[t % 100] @ U + h @ W)
+summary = h.mean(0)"""
+
+TRAINING = """\
+model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+opt = torch.optim.Adam(model.parameters())
+x, y = nbkit.feed("x", torch.randn(16, 64)), nbkit.feed("y", torch.randint(10, (16,)))
+loss = F.cross_entropy(model(x), y)
+opt.zero_grad()
+loss.backward()
+opt.step()"""
+
+ATTENTION = """\
+def attend(query, keys, values):
+    scores = query @ keys.T / 2
+    weights = scores.softmax(-1)
+    return weights @ values
+
+query = nbkit.feed("query", torch.randn(6, 4))
+keys = nbkit.feed("keys", torch.randn(12, {}))
+values = nbkit.feed("values", torch.randn(12, 8))
+out = attend(query, keys, values)"""
+
+# Each picture: its cells, and the arguments of %graph. A cell may fail.
+PICTURES = {
+    "expression": ([EXPRESSION], ""),
+    "cnn": ([CNN], "logits"),
+    "resnet50": ([RESNET], "logits"),
+    "gpt2": ([GPT2], "logits"),
+    "rnn": ([RNN.format(100)], "summary"),
+    "training": ([TRAINING], "--backward"),
+    "failure": ([ATTENTION.format(5)], ""),
+}
+# Timed, but not kept.
+TIMED = {"loop_5000": ([RNN.format(1000)], ""), "loop_50000": ([RNN.format(10000)], "")}
+
+
+def draw(name, cells, arguments, folder):
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
+    with capture_output():
+        for cell in (SETUP, *cells):
+            shell.run_cell(cell, store_history=True)
+    graph = shell.run_line_magic("graph", arguments)
+    file = folder / f"{name}.svg"
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        graph.draw(file, backward="--backward" in arguments)
+        times.append(time.perf_counter() - start)
+    width, height = re.search(r'width="(\d+)" height="(\d+)"', file.read_text()).groups()
+    size = f"{width} × {height} px, {file.stat().st_size / 1000:.0f} KB"
+    print(f"{name:12} {len(graph.nodes):7,} nodes  {size}, {sorted(times)[2]:.2f} s")
+    shell.run_line_magic("unload_ext", "nbkit")
+    InteractiveShell.clear_instance()
+
+
+def screenshot_explorer(folder):
+    sys.path.insert(0, str(DOCS.parent / "tests"))
+    from browser import jupyterlab
+
+    cell = ATTENTION.format(4).replace("torch.randn(6, 4)", "torch.randn(6, 4, requires_grad=True)")
+    with jupyterlab(folder) as lab:
+        page = lab.open(
+            "explorer", [SETUP, f"{cell}\nout.square().sum().backward()", "%explore"], size=(1100, 1000)
+        )
+        lab.run_all(page)
+        page.locator(".nbkit-canvas .node", has_text="weights = softmax").click()
+        page.get_by_label("Heat map").first.wait_for()
+        page.locator(".nbkit-viewer").screenshot(path=IMAGES / "explorer.png")
+
+
+if __name__ == "__main__":
+    known = [*PICTURES, *TIMED, "explorer"]
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"There is no picture named {min(unknown)}. There are: {', '.join(known)}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or known:
+            if name == "explorer":
+                screenshot_explorer(Path(scratch))
+            else:
+                draw(name, *(PICTURES | TIMED)[name], IMAGES if name in PICTURES else Path(scratch))
