@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,9 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 any_autocast = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+is_view = torch.Tensor._is_view
+# Raises for an inference tensor; `version` does not.
+version_counter = operator.attrgetter("_version")
 without_transforms = torch._C._DisableFuncTorch
 without_overrides = torch._C.DisableTorchFunction
 # Autograd numbers its nodes as it makes them, which is how a `grad_fn` is matched to its op.

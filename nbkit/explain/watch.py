@@ -37,15 +37,16 @@ class Watch:
         self.small = small
         # Nodes at which a NaN or infinity began, oldest first: the first one at each site.
         self.births: list[Node] = []
-        self._queue: list[tuple[Node, Value, torch.Tensor]] = []
+        # Results that wait for their check: small ones as they are, the others as one number.
+        self._nodes: list[Node] = []
+        self._values: list[Value] = []
+        self._probes: dict[Value, torch.Tensor] = {}
         self._kept: deque[tuple[int, Callable[[], None] | list[Value]]] = deque()
         self._bytes = 0
-        self._fresh: list[Value] = []
-        self._fresh_bytes = 0
 
     def saw(self, node: Node, value: Value, tensor: torch.Tensor, view_of: Value | None) -> None:
         """Keep a result if it is small, and queue its check."""
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             return
         size = tensor.nbytes
         # A small view would keep all of its large base alive.
@@ -54,17 +55,22 @@ class Watch:
             if view_of is not None and not node.writes and not view_of.suspect:
                 return
         else:
-            value.kept = tensor = tensor.detach() if value.requires_grad else tensor
-            self._fresh.append(value)
-            self._fresh_bytes += size + _OVERHEAD
-        if tensor.is_floating_point() or tensor.is_complex():
-            self._queue.append(
-                (node, value, tensor if value.kept is tensor and tensor.is_cpu else _probe(tensor))
-            )
+            value.kept = tensor.detach() if value.requires_grad else tensor
+        if (value.kept is None or not tensor.is_cpu) and _can_be_nan(tensor.dtype):
+            self._probes[value] = _probe(tensor)
+        self._nodes.append(node)
+        self._values.append(value)
+
+    def queue(self, node: Node, value: Value) -> None:
+        """`saw` and `after` in one, for a kept result on the CPU with no large operand."""
+        self._nodes.append(node)
+        self._values.append(value)
+        if len(self._values) >= _QUEUE:
+            self.check()
 
     def after(self, operands: Iterable[Value], results: Iterable[Value]) -> None:
         """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
-        if len(self._queue) >= _QUEUE or len(self._fresh) >= _QUEUE:
+        if len(self._values) >= _QUEUE:
             return self.check()
         for values in (operands, results):
             for value in values:
@@ -85,15 +91,22 @@ class Watch:
 
     def check(self) -> None:
         """Look at everything in the queue."""
-        queue, self._queue = self._queue, []
-        if queue:
-            with compat.without_overrides():
-                for index in _suspects([probe for _, _, probe in queue]):
-                    node, value, probe = queue[index]
-                    self._note(node, evidence.note_result(node, value, probe))
-        if self._fresh:
-            self._spend(self._fresh_bytes, self._fresh)
-            self._fresh, self._fresh_bytes = [], 0
+        nodes, values, probes = self._nodes, self._values, self._probes
+        if not values:
+            return
+        self._nodes, self._values, self._probes = [], [], {}
+        alike: defaultdict[Any, list[Value]] = defaultdict(list)
+        for value in values:
+            if value.kept is not None:
+                alike[value.shape, value.dtype, value in probes].append(value)
+        with compat.without_overrides():
+            suspects = _suspects(alike.values(), probes)
+            for node, value in zip(nodes, values) if suspects else ():
+                if value in suspects:
+                    self._note(node, evidence.note_result(node, value, probes.get(value, value.kept)))
+        sizes = [len(group) * (group[0].kept.nbytes + _OVERHEAD) for group in alike.values()]  # type: ignore[union-attr]
+        for size, group in zip(sizes, alike.values()):
+            self._spend(size, group)
 
     @contextlib.contextmanager
     def backward(self, roots: Sequence[torch.Tensor], nodes: Sequence[Node]) -> Iterator[Backward]:
@@ -106,10 +119,10 @@ class Watch:
             watched.unhook()
 
     def after_backward(self, node: Node, watched: Backward, gradients: Sequence[Any]) -> None:
-        for value, gradient in watched.kept_gradients():
+        kept = dict(watched.kept_gradients())
+        for value, gradient in kept.items():
             value.gradient = gradient
-            self._fresh.append(value)
-            self._fresh_bytes += gradient.nbytes + _OVERHEAD
+        self._spend(sum(gradient.nbytes + _OVERHEAD for gradient in kept.values()), list(kept))
         if not all_finite(gradients):
             for forward, incoming, outgoing in watched.steps():
                 if forward is not None and all_finite(incoming) and not all_finite(outgoing):
@@ -208,7 +221,7 @@ def all_finite(tensors: Iterable[Any]) -> bool:
     """Whether no tensor among these has a NaN or an infinity."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
-            if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+            if not _can_be_nan(tensor.dtype) or tensor.is_meta:
                 continue
             # A sum can overflow although every element is finite.
             if not math.isfinite(abs(_probe(tensor).item())) and not tensor.isfinite().all():
@@ -225,17 +238,30 @@ def _probe(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.sum()
 
 
-def _suspects(probes: list[torch.Tensor]) -> list[int]:
-    """The positions of the tensors whose sum is not finite, found with a few calls in all."""
-    groups: defaultdict[Any, list[int]] = defaultdict(list)
-    for index, probe in enumerate(probes):
-        groups[probe.shape, probe.dtype, probe.device].append(index)
-    found = []
-    for (_, _, device), indices in groups.items():
-        if device.type == "meta":
+def _can_be_nan(dtype: Any) -> bool:
+    # One-byte floats support next to no ops.
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
+def _suspects(alike: Iterable[list[Value]], probes: dict[Value, torch.Tensor]) -> set[Value]:
+    """The values that may not be finite, found with a few calls for each group of one shape."""
+    groups: list[dict[Value, Any]] = [
+        {value: value.kept for value in group}
+        for group in alike
+        if group[0] not in probes and _can_be_nan(group[0].dtype)
+    ]
+    for device in {probe.device for probe in probes.values()}:
+        groups.append({value: probe for value, probe in probes.items() if probe.device == device})
+    found: set[Value] = set()
+    for group in groups:
+        tensors = list(group.values())
+        try:
+            together = tensors[0] if len(tensors) == 1 else torch.stack(tensors)
+        except RuntimeError:
+            # Their shapes are free, or were changed in place, so they only look alike.
+            found.update(value for value, tensor in group.items() if not all_finite([tensor]))
             continue
-        alike = probes[indices[0]] if len(indices) == 1 else torch.stack([probes[i] for i in indices])
-        if not math.isfinite(abs(_probe(alike).item())):
-            finite = alike.reshape(len(indices), -1).isfinite().all(dim=1).tolist()
-            found += [index for index, fine in zip(indices, finite) if not fine]
-    return sorted(found)
+        if not math.isfinite(abs(_probe(together).item())):
+            finite = together.reshape(len(tensors), -1).isfinite().all(dim=1).tolist()
+            found.update(value for value, fine in zip(group, finite) if not fine)
+    return found

@@ -94,6 +94,7 @@ class Value:
     version: int | None = None
     large = False
     suspect = False  # it holds a NaN or an infinity
+    trouble: Any = None  # and if so, how many; see `explain.evidence`
     examples: tuple[Any, ...] | None = None
     placeholder: str | None = None
     vague = False

@@ -45,14 +45,19 @@ class Run:
     replaced: bool = False
 
 
+def innermost(frames: tuple[Frame, ...]) -> Frame:
+    """The innermost frame of the user's own code."""
+    own = [frame for frame in frames if not frame.library] or frames
+    return own[-1] if own else Frame("<unknown>", 0, "")
+
+
 class Site:
     """A call stack. All the nodes that one run makes at the same stack share a site."""
 
     def __init__(self, frames: tuple[Frame, ...], run: Run) -> None:
         self.frames = frames
         self.run = run
-        own = [frame for frame in frames if not frame.library] or frames
-        self.source = own[-1] if own else Frame("<unknown>", 0, "")
+        self.source = innermost(frames)
 
     def quote(self) -> str:
         return f"{self.source}: {self.source.text.strip()}"

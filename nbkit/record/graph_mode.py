@@ -173,7 +173,7 @@ class GraphMode(Recorder):
         if op.role is Role.IGNORE:
             return deferred.about(value, func, args, kwargs) if value.examples else func(*args, **kwargs)
         if op.name == "format" and args[1] and not value.shape:
-            place = self.recording.stack.place(sys._getframe(2))
+            place = self.recording.stack.place(sys._getframe(3))
             return func(self.contents({value: args[0]}, place)[value], *args[1:])
         return func(*args, **kwargs) if self._is_current(value, args[0]) else deferred.text(value)
 

@@ -41,11 +41,9 @@ class Immediate(Recorder):
         """`run` makes the call in place of `func`; with a `role`, the result is new state."""
         __tracebackhide__ = True
         node, operands = self.begin(op, func, args, kwargs, place)
-        free = False
         for value, operand in operands.items():
             if value.examples is not None:
                 args, kwargs = self._make_real(args, kwargs, operand)
-                free = free or len(value.examples or ()) > 1
         if node.writes:
             self.before_write(node, operands)
         if node.random:
@@ -55,13 +53,20 @@ class Immediate(Recorder):
         except Exception as error:
             self.fail(node, error, operands)
             raise
+        return self.record(node, operands, result, place, role)
+
+    def record(
+        self, node: Node, operands: Operands, result: Any, place: Place, role: str | None = None
+    ) -> Any:
         try:
-            self._record(node, operands, result, place, role)
-            if free:
-                following.follow(self.recording, node, operands)
+            self._add(node, operands, result, place, role)
+            for value in operands:
+                if value.examples is not None and len(value.examples) > 1:
+                    following.follow(self.recording, node, operands)
+                    break
         except Exception as error:
             # The op has run, and recording must not change that.
-            warnings.warn(f"nbkit could not record `{op.name}` at {place.source}: {error!r}", stacklevel=1)
+            warnings.warn(f"nbkit could not record `{node.op}` at {place.source}: {error!r}", stacklevel=1)
             self.lose(place, f"nbkit failed to record it ({error!r})")
         return result
 
@@ -76,7 +81,7 @@ class Immediate(Recorder):
         for memory in node.writes:
             self.tracker.preserve(memory)
 
-    def _record(self, node: Node, operands: Operands, result: Any, place: Place, role: str | None) -> None:
+    def _add(self, node: Node, operands: Operands, result: Any, place: Place, role: str | None) -> None:
         if isinstance(result, torch.Tensor):
             node.result = self._adopt(node, result, operands)
         elif result is None:

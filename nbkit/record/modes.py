@@ -11,11 +11,11 @@ from nbkit import compat
 from nbkit.record import naming, patch_modules, patch_optimizers, patch_tensors, realize
 from nbkit.record.deferred import Deferred
 from nbkit.record.graph_mode import GraphMode
-from nbkit.record.immediate import Immediate
 from nbkit.record.patching import Patches
 from nbkit.record.reads import number_of
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.recording import Recording
+from nbkit.record.shortcut import Shortcut
 from nbkit.record.sizes import Symbol
 
 MODES = ("off", "immediate", "graph")
@@ -120,9 +120,7 @@ def _start() -> None:
         state.begun.append(recording)
         recording.begin_cell(*state.cell)
     if state.recorder is None:
-        state.recorder = (
-            Immediate(recording) if state.mode == "immediate" else GraphMode(recording, make_real)
-        )
+        state.recorder = Shortcut(recording) if state.mode == "immediate" else GraphMode(recording, make_real)
     state.patches = Patches()
     for part in (patch_tensors, patch_modules, patch_optimizers):
         part.install(state.patches)

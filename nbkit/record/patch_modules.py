@@ -161,7 +161,8 @@ def _assign(
     tracker, old = recorder.tracker, getattr(module, name, None)
     before = tracker.known(old)
     constructing = recorder.recording.stack.scope is None and (
-        (registers and old is None) or any(spot.code.co_name == "__init__" for spot in place.spots[-3:])
+        (registers and old is None)
+        or any(spot.code.co_name == "__init__" for spot in place.stretch.spots[-3:])
     )
     with compat.set_aside(recorder):
         if (
@@ -225,7 +226,7 @@ def _read_training(module: Module) -> bool:
         raise AttributeError("training")
     training = module.__dict__["training"]
     recorder = active()
-    if recorder is not None and not (place := recorder.place()).hidden and place.branches_on_training:
+    if recorder is not None and not (place := recorder.place()).hidden and place.stretch.branches_on_training:
         scope = recorder.recording.stack.scope
         if scope is None:
             # No op here would carry the flag, so a node has to.

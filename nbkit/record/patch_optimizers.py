@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit import compat
+from nbkit.explain.optimizers import made_at
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op
@@ -61,6 +62,7 @@ def _adding(original: Any) -> Any:
     def add_param_group(optimizer: Optimizer, group: Any) -> None:
         original(optimizer, group)
         if (recorder := active()) is not None:
+            made_at.setdefault(optimizer, recorder.place())
             known = [recorder.tracker.known(p) for p in optimizer.param_groups[-1]["params"]]
             _on_restart([value for value in known if value], optimizer, _restart_optimizer)
 

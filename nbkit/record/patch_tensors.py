@@ -101,7 +101,7 @@ def _seed(name: str, recorder: Recorder, place: Place, original: Any, *args: Any
 def _get_rng_state(recorder: Recorder, place: Place, original: Any) -> torch.Tensor:
     with compat.set_aside(recorder):
         # A checkpoint saves the state for its own use.
-        if place.caller is not None and place.caller.package == "torch.utils.checkpoint":
+        if place.stretch.caller is not None and place.stretch.caller.package == "torch.utils.checkpoint":
             return original()
         like = partial(torch.empty, len(original()), dtype=torch.uint8)
         return recorder.compute(Op("get_rng_state"), original, (), {}, place, like=like)

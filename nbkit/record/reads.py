@@ -46,8 +46,8 @@ class Reads:
         node = Node(op, func, args, kwargs, None, place)
         node.kind, node.scope = Kind.GUARD, self.recorder.recording.stack.scope
         node.guard = Guard(what, expected, place.at_stake)
-        node.quiet = what != "value" and not (what == "size" and place.by_user)
-        if place.looker is None:
+        node.quiet = what != "value" and not (what == "size" and place.stretch.by_user)
+        if place.stretch.looker is None:
             self._keep(node)
         else:
             self._looks[place], self.waiting = node, True
@@ -61,7 +61,7 @@ class Reads:
     def before_op(self, place: Place, arguments: Any) -> None:
         """In `outs.append(x / x.max().item())` the read is more than a look: an op around it follows."""
         for read, node in list(self._looks.items()):
-            looker = read.looker
+            looker = read.stretch.looker
             assert looker is not None
             depth = read.spots.index(looker)
             now = place.spots[depth] if depth < len(place.spots) else None
@@ -71,7 +71,9 @@ class Reads:
                 or not syntax.statement_span(looker).contains(now.span)
             ):
                 del self._looks[read]
-            elif now.span.contains(looker.span) and (now.span != looker.span or read.caller is not looker):
+            elif now.span.contains(looker.span) and (
+                now.span != looker.span or read.stretch.caller is not looker
+            ):
                 # A helper that only returns a number is simply being called again.
                 if now.span != looker.span or read.own[-1] is looker:
                     self._keep(self._looks.pop(read))
@@ -96,20 +98,30 @@ class Reads:
             result = True
         else:
             real = recorder.contents(operands, place)
-            result = func(*fill(node.args, real.__getitem__), **fill(node.kwargs, real.__getitem__))
+            try:
+                result = func(*fill(node.args, real.__getitem__), **fill(node.kwargs, real.__getitem__))
+            except RuntimeError as error:
+                # NumPy and Python try the other conversions just to see whether they work.
+                if op.name in ("item", "numpy", "array", "bool"):
+                    recorder.fail(node, error, operands)
+                raise
         self.guard("value", op.name, func, node.args, result, place, **node.kwargs)
-        if isinstance(result, np.ndarray) and recorder.runs and not place.looker:
+        if isinstance(result, np.ndarray) and recorder.runs and not place.stretch.looker:
             self.watch_array(args[0], place)
         return result
 
     def _is_check(self, operands: Any, place: Place) -> bool:
         """A check that graph mode cannot make is taken to pass; the replay makes it."""
-        if place.within("torch.distributions") and place.caller and "valid" in place.caller.frame.text:
+        if (
+            "distributions" in place.tags
+            and place.stretch.caller
+            and "valid" in place.stretch.caller.frame.text
+        ):
             return True
         return (
             any(v.placeholder for v in operands)
-            and place.caller is not None
-            and syntax.is_asserted(place.caller)
+            and place.stretch.caller is not None
+            and syntax.is_asserted(place.stretch.caller)
         )
 
     def watch_array(self, tensor: torch.Tensor, place: Place) -> None:
@@ -176,7 +188,7 @@ class Reads:
             else:
                 result = reduce(lambda a, b: self.arithmetic(operator.mul, (a, b), False, place), shape, 1)
         if not _is_fixed(value):
-            dims = (dim,) if dim is not None else place.dims if op.name in ("shape", "size") else None
+            dims = (dim,) if dim is not None else place.stretch.dims if op.name in ("shape", "size") else None
             if any(isinstance(size, Symbol) for size in shape):
                 candidates = range(len(shape)) if dims is None else dims
                 dims = tuple(d for d in candidates if d < len(shape) and not isinstance(shape[d], Symbol))

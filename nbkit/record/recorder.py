@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,8 @@ from nbkit.record.stack import Place
 # Each operand of a call, with the real object that it stands for.
 Operands = dict[Value, Any]
 
-_PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype, torch.device])
-_GRAD, _NO_GRAD = Ambient(), Ambient(grad=False)
+PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype, torch.device])
+_GRAD, NO_GRAD = Ambient(), Ambient(grad=False)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -58,7 +59,7 @@ def ambient() -> Ambient:
     grad = torch.is_grad_enabled()
     inference = not grad and torch.is_inference_mode_enabled()
     if not inference and not compat.any_autocast() and torch.get_default_dtype() is torch.float32:
-        return _GRAD if grad else _NO_GRAD
+        return _GRAD if grad else NO_GRAD
     casts = tuple((d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d))
     return Ambient(grad, inference, casts, torch.get_default_dtype())
 
@@ -88,11 +89,15 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
+        return self.dispatch(func, args, kwargs, sys._getframe(1))
+
+    def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        __tracebackhide__ = True
         op = KNOWN.get(func) or describe(func)
         kwargs = kwargs or {}
         if (handler := self._handlers.get(op.role)) is None:
             return self.unrecorded(op, func, args, kwargs)
-        place = self.recording.stack.place(sys._getframe(1))
+        place = self.recording.stack.place(caller)
         if place.hidden:
             args, kwargs = self.reads.numbers((args, kwargs))
             return func(*args, **kwargs)
@@ -157,9 +162,9 @@ class Recorder(TorchFunctionMode):
         if self.reads.waiting:
             self.reads.before_op(place, (args, kwargs))
         operands: Operands = {}
-        template = tuple([a if type(a) in _PLAIN else self._template(a, place, operands) for a in args])
+        template = tuple([a if type(a) in PLAIN else self._template(a, place, operands) for a in args])
         options = kwargs and {
-            key: a if type(a) in _PLAIN else self._template(a, place, operands) for key, a in kwargs.items()
+            key: a if type(a) in PLAIN else self._template(a, place, operands) for key, a in kwargs.items()
         }
         node = Node(op.name, func, template, options, None, place)
         node.ambient, node.scope, node.repeat = ambient(), self.recording.stack.scope, place.count
@@ -169,7 +174,7 @@ class Recorder(TorchFunctionMode):
         if op.draws and op.draws(args, kwargs):
             node.random = True
             self.recording.note(Generators).before_draw(self, node, place)
-        if place.unusual:
+        if place.tags:
             self._note_place(node, place)
         return node, operands
 
@@ -195,14 +200,14 @@ class Recorder(TorchFunctionMode):
         node.resets = node.op == "zero_" and written[0].memory < 0 and written[0].contiguous is None
 
     def _note_place(self, node: Node, place: Place) -> None:
-        if place.optional and not node.writes:
+        if "state_dict" in place.tags and not node.writes:
             node.optional = True
-        if place.unseen_step and place.count == 1:
+        if "step" in place.tags and place.count == 1:
             self.lose(
                 place, "it calls a `step` that was looked up before recording began; call `optimizer.step()`"
             )
         if (
-            place.checkpointed
+            "checkpoint" in place.tags
             and node.ambient.grad
             and any(v.live and v.memory in node.writes for v in node.inputs)
         ):
@@ -312,9 +317,9 @@ class Recorder(TorchFunctionMode):
         attach(error, report)
 
     def _gradient(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
-        if place.clears_gradient:
+        if place.stretch.clears_gradient:
             # One node does what the test and its body do together, so the body can be skipped.
-            arguments = (args[0], place.clears_gradient == "none")
+            arguments = (args[0], place.stretch.clears_gradient == "none")
             node = self.effect(Kind.UPDATE, "zero_grad", primitives.clear_gradient, arguments, {}, place)
             node.writes, node.resets = (-abs(node.args[0].memory),), True
             self.cleared(node, arguments[1])
@@ -322,7 +327,7 @@ class Recorder(TorchFunctionMode):
         node, operands = self.begin(op, func, args, kwargs, place)
         (of,) = operands
         if (gradient := self.gradient(node, args[0], of)) is None:
-            if not place.looker:
+            if not place.stretch.looker:
                 self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
             return None
         node.result.memory, node.optional = -abs(of.memory), True

@@ -83,13 +83,14 @@ class Recording:
         return assemble.recent(self.nodes, self.tracker.names)
 
     def _drop_replaced(self) -> None:
-        self.tracker.forget_dead()
-        # A graph-mode tensor that is still around needs its nodes to become real.
-        waiting = [v for v in self.tracker.table.values() if getattr(v.ref(), "has_no_value", False)]
-        self.nodes[:] = assemble.without_replaced(
-            self.nodes, [v for v in waiting if v.live is None or v.live.pending]
-        )
+        self.nodes[:] = assemble.without_replaced(self.nodes, self._waiting())
         self._replaced = 0
+        self.tracker.forget_dead()
+
+    def _waiting(self) -> list[Value]:
+        """The graph-mode tensors that are still around. They need their nodes to become real."""
+        values = self.tracker.table.values()
+        return [v for v in values if hasattr(v.ref(), "has_no_value") and (v.live is None or v.live.pending)]
 
     def _forget(self) -> None:
         """Drop the oldest quarter, so that the cost per node stays constant."""
@@ -99,4 +100,5 @@ class Recording:
             if node.kind is not Kind.INPUT and (known is None or known.loop() is None):
                 self.forgotten[node.site.run] = node.site
         del self.nodes[:count]
+        self.stack.forget()
         self.tracker.forget_dead()

@@ -62,11 +62,8 @@ def is_library(filename: str) -> bool:
 class Source:
     """The text of one cell or file."""
 
-    def __init__(self, frame: FrameType) -> None:
-        self.file = frame.f_code.co_filename
-        found = notebook.cell_of(frame)
-        self.cell, self.lines = found or (None, linecache.getlines(self.file, frame.f_globals))
-        self.library = found is None and (is_library(self.file) or is_ours(self.file))
+    def __init__(self, file: str, cell: int | None, lines: Sequence[str], library: bool) -> None:
+        self.file, self.cell, self.lines, self.library = file, cell, lines, library
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -114,6 +111,39 @@ class Spot:
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
+
+
+_CACHED = 10_000
+_sources: dict[str, Source] = {}
+# By the id of a code object, which the entry keeps alive: its source, positions and spots.
+_functions: dict[int, tuple[CodeType, Source, list[Any], dict[Any, Spot]]] = {}
+
+
+def spot_of(frame: FrameType) -> Spot:
+    """A function's source is read the first time that it runs, so a later edit does not change it."""
+    code = frame.f_code
+    if id(code) not in _functions:
+        if len(_functions) > _CACHED:
+            _functions.clear()
+            _sources.clear()
+        _functions[id(code)] = (code, _source_of(frame), list(code.co_positions()), {})
+    _, source, positions, spots = _functions[id(code)]
+    position = positions[max(frame.f_lasti, 0) // 2]
+    if position not in spots:
+        spots[position] = Spot(frame, source, position)
+    return spots[position]
+
+
+def _source_of(frame: FrameType) -> Source:
+    file, found = frame.f_code.co_filename, notebook.cell_of(frame)
+    library = found is None and (is_library(file) or is_ours(file))
+    if found is None and not library:
+        linecache.checkcache(file)
+    cell, lines = found or (None, linecache.getlines(file, frame.f_globals))
+    known = _sources.get(file)
+    if known is None or (known.cell, known.lines) != (cell, lines):
+        _sources[file] = Source(file, cell, lines, library)
+    return _sources[file]
 
 
 def _children(node: ast.AST) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from nbkit.graph.ops import TRAINING_FLAG
@@ -15,40 +17,11 @@ from nbkit.record.sources import FUNCTIONS, LOOPS, Span, Spot, span_of
 RETURNED = "<returned>"
 
 _LOOKING_CALLS = frozenset(
-    [
-        "print",
-        "display",
-        "pprint",
-        "append",
-        "extend",
-        "format",
-        "write",
-        "log",
-        "info",
-        "debug",
-        "warning",
-        "warn",
-        "error",
-        "set_postfix",
-        "set_postfix_str",
-        "set_description",
-        "add_scalar",
-        "add_scalars",
-        "add_histogram",
-        "add_image",
-        "plot",
-        "imshow",
-        "scatter",
-        "hist",
-        "bar",
-        "matshow",
-        "semilogy",
-        "title",
-        "set_title",
-        "show",
-    ]
+    """print display pprint append extend format write log info debug warning warn error set_postfix
+    set_postfix_str set_description add_scalar add_scalars add_histogram add_image plot imshow scatter
+    hist bar matshow semilogy title set_title show""".split()
 )
-_LOOKING_OBJECTS = frozenset(["plt", "pyplot", "ax", "axs", "axes", "fig", "sns"])
+_LOOKING_OBJECTS = frozenset("plt pyplot ax axs axes fig sns".split())
 # What is in their test, or their index, chooses what runs.
 _CHOICES = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.GeneratorExp, ast.Subscript)
 
@@ -70,7 +43,7 @@ def target(spot: Spot) -> Any:
             if isinstance(names, list) and len(names) == len(parent.elts)
             else None
         )
-    if isinstance(parent, ast.Lambda) or isinstance(parent, ast.Return):
+    if isinstance(parent, (ast.Lambda, ast.Return)):
         return RETURNED
     if isinstance(parent, ast.Assign) and parent.value is node:
         return _names(parent.targets[0])
@@ -102,7 +75,7 @@ def looks(spot: Spot) -> bool | None:
         return False
     first, inner = path[0], path[1:]
     printed = any(isinstance(node, ast.Call) and _callee(node) in ("print", "display") for node in inner[:1])
-    if not printed and any(_chooses(outer, child) for outer, child in zip(inner, inner[1:])):
+    if not printed and any(_chooses(outer, child) for outer, child in pairwise(inner)):
         return False
     if any(isinstance(node, ast.Lambda) for node in inner):
         return None
@@ -175,23 +148,36 @@ def dims_used(spot: Spot) -> tuple[int, ...] | None:
     return None
 
 
-def at_stake(spots: Sequence[Spot]) -> frozenset[str]:
+@functools.lru_cache(maxsize=1024)
+def at_stake(spot: Spot) -> frozenset[str]:
     """The variables that the branches from here on could assign or change."""
     found: set[str] = set()
-    for spot in spots:
-        scope = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), spot.path[0])
-        for node in _same_scope(scope):
-            if isinstance(node, (ast.If, ast.Match, *LOOPS)) and node.lineno >= statement_span(spot).start[0]:
-                found.update(_changes(node))
-                if any(isinstance(inner, (ast.Break, ast.Continue)) for inner in _same_scope(node)):
-                    found.update(
-                        name for loop in spot.path if isinstance(loop, LOOPS) for name in _changes(loop)
-                    )
-        # `y = a if test else b` computes nothing after the test.
-        path = statement(spot)
-        if any(_chooses(outer, child) for outer, child in zip(path, path[1:])):
-            found.update(_changes(path[0]), [ANYTHING] * isinstance(path[0], ast.Return))
+    scope = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), spot.path[0])
+    line = statement_span(spot).start[0]
+    for start, changes, leaves_loop in _branches(scope):
+        if start >= line:
+            found |= changes
+            for loop in spot.path if leaves_loop else ():
+                found.update(_changes(loop) if isinstance(loop, LOOPS) else ())
+    # `y = a if test else b` computes nothing after the test.
+    path = statement(spot)
+    if any(_chooses(outer, child) for outer, child in pairwise(path)):
+        found.update(_changes(path[0]), [ANYTHING] * isinstance(path[0], ast.Return))
     return frozenset(found)
+
+
+@functools.lru_cache(maxsize=64)
+def _branches(scope: ast.AST) -> list[tuple[int, set[str], bool]]:
+    """For each branch of a function or cell: its line, what it changes, and whether it can leave a loop."""
+    return [
+        (
+            node.lineno,
+            set(_changes(node)),
+            any(isinstance(n, (ast.Break, ast.Continue)) for n in _same_scope(node)),
+        )
+        for node in _same_scope(scope)
+        if isinstance(node, (ast.If, ast.Match, *LOOPS))
+    ]
 
 
 def _changes(block: ast.AST) -> Iterator[str]:

@@ -101,7 +101,7 @@ class Tracker:
     ) -> tuple[tuple[ModuleInfo, str, str] | None, str | None]:
         """The module attribute that holds a tensor, or else the variable."""
         # `functional_call` puts the caller's tensors into the module for a moment.
-        swapped = place.within("torch._functorch.functional_call") or place.within("torch.nn.utils.stateless")
+        swapped = "functional_call" in place.tags
         owner = self.modules.owner_of(tensor, module) if module and not swapped else None
         if owner is not None and owner[2] != "attribute":
             return owner, None
