@@ -1,14 +1,42 @@
-"""What is noted about a NaN at the moment it is found. Small, so that it can be kept for good."""
+"""What is noted about a NaN at the moment it is found: by the time anyone asks, the weights have changed.
+
+Only numbers are noted, never tensors, so that they can be kept for good.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from nbkit.graph.node import Node, Value
+from nbkit.explain.history import is_weight, plain, tensors, words
+from nbkit.explain.incidents import now
+from nbkit.graph.depend import is_view
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.origin import Site
+from nbkit.graph.structure import leaves
+
+Position = tuple[int, ...]
+
+_UNINITIALISED = words("empty empty_like new_empty empty_strided Tensor resize")
+# An infinite loss is never wanted, even if it comes from a deliberate mask.
+_LOSSES = words("cross_entropy nll_loss kl_div")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one operand held: the element that went into the bad one, or else its worst."""
+
+    number: float
+    position: Position
+    aligned: bool
+    low: float
+    high: float
+    # For a softmax: whether that element's whole row is minus infinity.
+    masked_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,30 +45,194 @@ class Trouble:
 
     nans: int
     infinities: int
-    position: tuple[int, ...] | None
+    # The rest is filled in only where it began.
+    born: bool = False
+    position: Position | None = None
+    number: float = math.nan
+    # One for each of `history.tensors(node)`; None if that operand was no longer at hand.
+    samples: tuple[Sample | None, ...] = ()
+    # Which of those brought it in, unnoticed until now: an input, or a weight.
+    carrier: int | None = None
+    time: int = 0
+    # For a gradient: the backward pass, and whether a zero came in at `position`.
+    backward: Site | None = None
+    zero_came_in: bool = False
 
 
-def measure(tensor: torch.Tensor) -> Trouble | None:
-    nans, bad = tensor.isnan(), ~tensor.isfinite()
-    if not bad.any():
+def measure(tensor: torch.Tensor | None) -> Trouble | None:
+    """
+    >>> measure(torch.tensor([0.0, 1.0, -1.0]).log()).nans, measure(torch.ones(2))
+    (1, None)
+    """
+    if not readable(tensor) or tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    first = (nans if nans.any() else bad).nonzero()[0]
-    return Trouble(int(nans.sum()), int(bad.sum() - nans.sum()), tuple(first.tolist()))
+    nans, infinities = int(tensor.isnan().count_nonzero()), int(tensor.isinf().count_nonzero())
+    return Trouble(nans, infinities) if nans or infinities else None
+
+
+def readable(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def first_bad(tensor: torch.Tensor) -> Position:
+    nans = tensor.isnan()
+    return _position_of_largest((nans if nans.any() else tensor.isinf()).to(torch.uint8))
 
 
 def note_result(node: Node, value: Value, probe: torch.Tensor) -> bool:
     """Note a suspect result on its node, and say whether the trouble was born there."""
+    # Fresh memory holds anything, and state is one value for good: both are judged where they are used.
+    if plain(node) in _UNINITIALISED or (is_weight(value) and node.kind is not Kind.INPUT):
+        return False
+    try:
+        trouble = _judge(node, value, probe)
+    except Exception:
+        # An exotic dtype or layout must not stop the user's code.
+        return False
+    if trouble is None:
+        return False
+    value.suspect, value.trouble = True, trouble
+    if node.trouble is None or (trouble.born and not node.trouble.born):
+        node.trouble = trouble
+    return trouble.born
+
+
+def _judge(node: Node, value: Value, probe: torch.Tensor) -> Trouble | None:
     tensor = value.peek()
-    node.trouble = measure(probe if tensor is None else tensor)
-    value.suspect = node.trouble is not None
-    return value.suspect and not any(operand.suspect for operand in node.inputs)
+    if (trouble := measure(probe if tensor is None else tensor)) is None:
+        return None
+    operands = tensors(node)
+    # This much recurs at every step, so it looks at no operand.
+    if any(_explains(operand.trouble, trouble, node) for operand in operands):
+        return trouble
+    if not trouble.nans and writes_infinity(node):
+        return trouble
+    contents = [_contents(operand, node) for operand in operands]
+    unchecked = [None if v.suspect else measure(held) for v, held in zip(operands, contents)]
+    carrier = next((i for i, found in enumerate(unchecked) if _explains(found, trouble, node)), None)
+    if carrier is not None:
+        if is_view(node) or (node.writes and operands[carrier].live is None and operands[carrier].memory > 0):
+            return None
+        if not trouble.nans and _is_mask(operands[carrier], contents[carrier]):
+            return trouble
+    if node.kind is Kind.INPUT and not trouble.nans and _is_mask(value, tensor):
+        return trouble
+    position = None if tensor is None else first_bad(tensor)
+    return replace(
+        trouble,
+        born=True,
+        position=position,
+        number=_number(probe if tensor is None or position is None else tensor[position]),
+        samples=tuple(_sample(node, held, value.shape, position) for held in contents),
+        carrier=carrier,
+        time=now(),
+    )
+
+
+def _explains(earlier: Trouble | None, later: Trouble, node: Node) -> bool:
+    """An infinity does not explain a NaN: the op that turns one into the other has made something new."""
+    return earlier is not None and bool(earlier.nans or not (later.nans or node.op in _LOSSES))
+
+
+def writes_infinity(node: Node) -> bool:
+    """Whether the code itself spells out an infinity, as a mask does."""
+    return any(math.isinf(number) for number in leaves((node.args, node.kwargs), float))
+
+
+def _is_mask(value: Value, tensor: torch.Tensor | None) -> bool:
+    trained = value.requires_grad or value.memory < 0
+    return tensor is not None and not trained and not tensor.isposinf().any()
+
+
+def _contents(operand: Value, node: Node) -> torch.Tensor | None:
+    """None for state that the node itself has overwritten."""
+    if operand.kept is None and operand.memory in node.writes:
+        return None
+    tensor = operand.peek()
+    return tensor.detach() if tensor is not None and readable(tensor) else None
 
 
 def note_gradient(node: Node, backward: Node, incoming: Sequence[Any], outgoing: Sequence[Any]) -> bool:
     """Note that a node turned finite gradients into ones that are not."""
-    node.gradient_trouble = next(filter(None, (measure(g) for g in outgoing if g is not None)), None)
+    try:
+        gradient, trouble = next((g, found) for g in outgoing if (found := measure(g)))
+        operands = tensors(node)
+        # A large gradient has been summed into one number, which has no position.
+        whole = any(gradient.shape == value.shape for value in (*operands, *node.outputs))
+        position = first_bad(gradient) if whole else None
+        arriving = next((g for g in incoming if g is not None), None)
+        node.gradient_trouble = replace(
+            trouble,
+            born=True,
+            position=position,
+            number=_number(gradient[position or ()] if whole else gradient.sum()),
+            samples=tuple(_sample(node, _contents(v, node), gradient.shape, position) for v in operands),
+            time=now(),
+            backward=backward.site,
+            zero_came_in=whole
+            and arriving is not None
+            and arriving.shape == gradient.shape
+            and not arriving[position],
+        )
+    except Exception:
+        return False
     return True
 
 
 def same_birth(node: Node, earlier: Node) -> bool:
-    return node.site is earlier.site
+    """One line can make a harmless infinity on every pass, and a NaN only much later."""
+    return node.site is earlier.site and _kind(node) == _kind(earlier)
+
+
+def _kind(node: Node) -> tuple[bool, bool, bool]:
+    trouble = node.trouble
+    own = bool(trouble and trouble.born and trouble.carrier is None)
+    return own, bool(trouble and trouble.nans), node.gradient_trouble is not None
+
+
+def _sample(node: Node, tensor: torch.Tensor | None, shape: Any, at: Position | None) -> Sample | None:
+    if tensor is None or tensor.numel() == 0 or tensor.is_complex():
+        return None
+    numbers = tensor if tensor.is_floating_point() else tensor.float()
+    position = None if at is None or plain(node) in _MIXING else aligned(tensor.shape, shape, at)
+    where = position
+    if where is None:
+        where = first_bad(numbers) if measure(numbers) else _position_of_largest(numbers.abs())
+    masked_row = False
+    if "softmax" in node.op and tensor.dim():
+        dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+        dim = (-1 if dim is None else dim) % tensor.dim()
+        masked_row = bool(numbers[(*where[:dim], slice(None), *where[dim + 1 :])].isneginf().all())
+    low, high = _number(numbers.min()), _number(numbers.max())
+    return Sample(_number(numbers[where]), where, position is not None, low, high, masked_row)
+
+
+# Their result can have an operand's shape, although each element comes from many.
+_MIXING = words(
+    "linear matmul mm bmm addmm einsum conv1d conv2d batch_norm layer_norm cumsum cumprod getitem"
+)
+
+
+def aligned(shape: Sequence[Any], result: Sequence[Any], at: Position) -> Position | None:
+    """The element of an operand that broadcasts to position `at` of a result.
+
+    >>> aligned((3, 1), (2, 3, 4), (1, 2, 3)), aligned((5,), (2, 3), (0, 0))
+    ((2, 0), None)
+    """
+    extra = len(result) - len(shape)
+    if extra < 0 or any(size not in (1, full) for size, full in zip(shape, result[extra:])):
+        return None
+    return tuple(0 if size == 1 else index for size, index in zip(shape, at[extra:]))
+
+
+def _position_of_largest(tensor: torch.Tensor) -> Position:
+    flat, position = int(tensor.argmax()), []
+    for size in reversed(tensor.shape):
+        flat, index = divmod(flat, size)
+        position.append(index)
+    return tuple(reversed(position))
+
+
+def _number(element: torch.Tensor) -> float:
+    number = element.item()
+    return abs(number) if isinstance(number, complex) else float(number)

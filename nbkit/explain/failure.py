@@ -1,38 +1,104 @@
-"""The report on a node that raised."""
+"""The report on a node that raised. Each rule looks at the op and its operands, never at torch's message."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
 
-from nbkit.explain.report import Report
-from nbkit.graph.node import Node, Value, type_text
-from nbkit.graph.program import Program
+import torch
 
+from nbkit import compat
+from nbkit.explain import contents, gradients, layers, shapes
+from nbkit.explain.case import Case, Diagnosis, Failure, Rule, made_here
+from nbkit.explain.history import title
+from nbkit.explain.report import Report, report_of
+from nbkit.explain.story import Clue, Row, Story, row_of
+from nbkit.graph.node import Value, dtype_text, shape_text, type_text
 
-@dataclass(frozen=True)
-class Failure:
-    """All that is known at the moment a node raises. The tensors must not outlive the report's making."""
+__all__ = ["Failure", "explain_failure"]
 
-    program: Program
-    node: Node
-    error: Exception
-    mode: str  # "immediate mode", "graph mode" or "graph replay"
-    # The real operands; none in graph mode.
-    operands: Mapping[Value, Any] = field(default_factory=dict)
-    # In a replay: what was fed.
-    fed: Mapping[Value, Any] = field(default_factory=dict)
-    # For a backward pass in immediate mode: the forward node whose backward raised.
-    stopped_at: Node | None = None
+# A rule answers only if it sees something that the op cannot accept. The first answer is used.
+RULES: tuple[Rule, ...] = (
+    gradients.backward_failure,
+    contents.device,
+    *layers.RULES,
+    *shapes.RULES,
+    *contents.RULES,
+    layers.any_layer,
+)
 
 
 def explain_failure(failure: Failure) -> Report:
-    node = failure.node
+    """Never raises: a bug in a report must not hide the user's own exception."""
     kind = "NodeError" if failure.mode == "graph replay" else type(failure.error).__name__
-    lines = [f"{kind} in {failure.mode}: {node.op} failed", "", "Recorded at"]
-    own = [frame for frame in node.stack if not frame.library]
-    lines += [f"  #{number} {frame}  {frame.text.strip()}" for number, frame in enumerate(own)]
-    lines += [f"  {v.name or 'operand'}  {type_text(v)}  from {v.site.quote()}" for v in node.inputs]
-    lines += ["", f"torch said: {failure.error}"]
-    return Report("\n".join(lines), node)
+    start = f"{kind} in {failure.mode}:"
+    try:
+        with compat.without_overrides(), torch.no_grad():
+            return report_of(_story(Case(failure), start), failure.program, stopped=True)
+    except Exception as bug:
+        node = failure.node
+        lines = [f"{start} `{node.op}` failed at {node.site.quote()}", f"torch said: {failure.error}"]
+        return Report("\n".join([*lines, f"(nbkit could not explain more: {bug!r})"]), node)
+
+
+def _story(case: Case, start: str) -> Story:
+    found = _diagnose(case)
+    operands = case.operands if found.operands is None else found.operands
+    return Story(
+        f"{start} {title(case.node)} {found.problem}",
+        case.node,
+        [_row(case, value) for value in dict.fromkeys(operands)],
+        found.clues,
+        [*_changed_feeds(case), found.advice],
+        said=str(case.failure.error),
+        shapes={v: case.text(v) for v in (*case.operands, *case.failure.fed) if case.shape(v) != v.shape},
+    )
+
+
+def _diagnose(case: Case) -> Diagnosis:
+    for rule in RULES:
+        # Torch accepts arguments in more forms than a rule foresees; the general report suits them all.
+        with contextlib.suppress(Exception):
+            if found := rule(case):
+                return found
+    return _general(case)
+
+
+def _general(case: Case) -> Diagnosis:
+    clues: list[Clue] = []
+    for value in case.operands[:3]:
+        if not case.changed(value):
+            start = case.entry(value, lambda other, value=value: type_text(other) == type_text(value))  # type: ignore[misc]
+            clues += made_here(case, start, f"is {type_text(value)} from here on")
+    types = [_type(case, value) for value in case.operands]
+    return Diagnosis(f"failed on {' and '.join(types)}" if 0 < len(types) < 3 else "failed", "", clues)
+
+
+def _type(case: Case, value: Value) -> str:
+    return type_text(Value(case.shape(value), case.dtype(value), case.device(value), False, value.site))
+
+
+def _as_recorded(case: Case, value: Value) -> str:
+    parts = [
+        dtype_text(value.dtype) if case.dtype(value) != value.dtype else "",
+        shape_text(value.shape) if case.reshaped(value) else "",
+        f"on {value.device}" if case.device(value) != value.device else "",
+    ]
+    return f"it was {' '.join(filter(None, parts))} when recorded" if any(parts) else ""
+
+
+def _row(case: Case, value: Value) -> Row:
+    then = _as_recorded(case, value)
+    if value in case.failure.fed:
+        return Row(case.name(value), _type(case, value), None, f"fed; {then}" if then else "fed")
+    row = row_of(case, value, then)
+    return Row(row.name, _type(case, value), row.site, row.remark)
+
+
+def _changed_feeds(case: Case) -> list[str]:
+    """The feeds further back that are not as they were recorded: in a replay, the likeliest cause."""
+    fed = case.failure.fed
+    if not fed:
+        return []
+    behind = [v for v in case.upstream(case.operands, lambda v: v not in fed) if v in fed]
+    changed = [value for value in behind if value not in case.operands and case.changed(value)]
+    return [f"{case.code(v)} was fed as {_type(case, v)}; {_as_recorded(case, v)}." for v in changed[:2]]

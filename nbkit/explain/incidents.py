@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from nbkit.explain.report import Report
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
 
-_clock = itertools.count()
+if TYPE_CHECKING:
+    from nbkit.explain.report import Report
+
+# Orders failures and NaNs, across recordings and replays.
+now = itertools.count().__next__
 
 
 @dataclass
@@ -19,7 +23,7 @@ class Incident:
     program: Program
     report: Report | None = None
     births: list[Node] = field(default_factory=list)
-    time: int = field(default_factory=_clock.__next__)
+    time: int = field(default_factory=now)
 
 
 @dataclass

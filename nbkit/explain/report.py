@@ -2,20 +2,101 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import html
+import os
+import warnings
+import weakref
+from pathlib import Path
+from typing import Any
 
+from nbkit.explain.sketch import Sketch, sketch
+from nbkit.explain.story import Story, render
 from nbkit.graph.node import Node
+from nbkit.graph.program import Program
 
 
-@dataclass(frozen=True)
 class Report:
-    text: str
-    node: Node | None = None
+    """What `why` returns. It holds text and shapes, and keeps no tensor alive.
+
+    >>> report = Report("Nothing is wrong.")
+    >>> report, report.node
+    (Nothing is wrong., None)
+    """
+
+    __module__ = "nbkit"
+
+    def __init__(
+        self, text: str, node: Node | None = None, full: str | None = None, drawn: Sketch | None = None
+    ) -> None:
+        self._text, self._full, self._sketch = text, full or text, drawn
+        # The real node holds its operands, so it is only borrowed from its recording or graph.
+        self._node = weakref.ref(node) if node else None
+
+    @property
+    def node(self) -> Node | None:
+        """The blamed node, or None if nothing is wrong."""
+        if self._node is None:
+            return None
+        return self._node() or (self._sketch.node if self._sketch else None)
+
+    @property
+    def full(self) -> Report:
+        """The same report with library frames unfolded and nothing left out."""
+        return Report(self._full, self.node, None, self._sketch)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the full analysis with a listing of the graph: as a page if `path` ends in .html."""
+        parts = [self._text]
+        if self._full != self._text:
+            parts.append(f"In full\n=======\n{self._full}")
+        if self._sketch is not None:
+            key = (
+                "-> is the node in question. #0, #1, ... mark the nodes recorded by those lines of its stack."
+            )
+            parts.append(f"The graph\n=========\n{key}\n\n{self._sketch.listing()}")
+        text = "\n\n".join(parts) + "\n"
+        if Path(path).suffix.lower() in (".html", ".htm"):
+            text = f'<!doctype html><meta charset="utf-8"><title>nbkit report</title>{self._html(text)}'
+        Path(path).write_text(text, encoding="utf-8")
 
     def __str__(self) -> str:
-        return self.text
+        return self._text
 
     __repr__ = __str__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A report travels with its exception, which may be sent to another process.
+        return Report, (self._text, None, self._full)
+
+    def _repr_html_(self) -> str:
+        return self._html(self._text)
+
+    def _html(self, text: str) -> str:
+        headline, _, rest = text.partition("\n")
+        colour = "#999" if self.node is None else "#d33"
+        return (
+            f'<div style="border-left:3px solid {colour};padding-left:10px">'
+            f'<pre style="white-space:pre-wrap;margin:0"><b>{html.escape(headline)}</b></pre>'
+            f'<pre style="white-space:pre;overflow-x:auto">{html.escape(rest and chr(10) + rest)}</pre>'
+            f"{self._picture()}</div>"
+        )
+
+    def _picture(self) -> str:
+        if self._sketch is None:
+            return ""
+        try:
+            from nbkit import draw
+
+            drawn = self._sketch
+            return draw.neighbourhood(drawn.program, drawn.node, drawn.marks, drawn.shapes)
+        except Exception as error:
+            warnings.warn(f"nbkit could not draw the report's picture: {error!r}", stacklevel=1)
+            return ""
+
+
+def report_of(story: Story, program: Program, blames: bool = True, stopped: bool = False) -> Report:
+    drawn = sketch(program, story, stopped)
+    return Report(render(story), story.node if blames else None, render(story, full=True), drawn)
 
 
 class NodeError(Exception):
@@ -27,6 +108,9 @@ class NodeError(Exception):
         super().__init__(str(report))
         self.report = report
         self.node = report.node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NodeError, (self.report,)
 
     def _render_traceback_(self) -> list[str]:
         return str(self.report).splitlines()

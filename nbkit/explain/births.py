@@ -1,0 +1,148 @@
+"""Finding the node where a NaN or an infinity began, and telling the harmful ones from the handled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from nbkit.explain.evidence import Trouble, measure
+from nbkit.explain.history import History, is_weight, plain, tensors, words
+from nbkit.graph.depend import is_view
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.structure import leaves
+
+_MASKS = words("tril triu eye one_hot")
+
+
+def trouble_of(value: Value) -> Trouble | None:
+    """Inputs, state and views of them are not watched, so they are looked at now."""
+    tensor = value.peek()
+    return value.trouble if tensor is None else measure(tensor)
+
+
+def path_back(history: History, value: Value) -> list[Node]:
+    """The nodes that handed the trouble on to `value`, from the one where it began."""
+    node = last_writer(history, value)
+    path = []
+    while node is not None:
+        path.append(node)
+        if node.trouble is not None and node.trouble.born:
+            break
+        nans = node.trouble is None or node.trouble.nans
+        spoiled = [
+            source
+            for source, operand in history.sources(node)
+            if (found := source.trouble or operand.trouble or (is_view(node) and trouble_of(operand)))
+            and (found.nans or not nans)
+        ]
+        node = next(iter(spoiled), None)
+    return path[::-1]
+
+
+def last_writer(history: History, value: Value) -> Node | None:
+    made = history.program.producer.get(value)
+    if value.trouble is None and made is not None:
+        return next((n for n in reversed(history.after(made)) if value.memory in n.writes), made)
+    return made
+
+
+def carrier_of(birth: Node) -> Value | None:
+    """The input or weight that brought the trouble in, if the node only used it."""
+    trouble = birth.trouble
+    return None if trouble is None or trouble.carrier is None else tensors(birth)[trouble.carrier]
+
+
+def is_state(history: History, value: Value | None) -> bool:
+    return value is not None and (
+        is_weight(value) or value.memory < 0 or value.memory in history.program.state
+    )
+
+
+def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
+    """The values at which a birth's trouble ends up unhandled, and the memories that it was written to."""
+    spoiled = dict.fromkeys(value for value in birth.outputs if value.suspect)
+    handled: set[Value] = set()
+    trained_on: list[Value] = []
+    memories = set(birth.writes)
+    for node in history.after(birth):
+        used = [value for value in node.inputs if value in spoiled]
+        if not used or node.error:
+            continue
+        if node.kind is Kind.BACKWARD:
+            trained_on += used
+            memories.update(node.writes)
+            break
+        memories.update(node.writes)
+        # A comparison or an argmax hides a NaN without dealing with it.
+        floats = [value for value in node.outputs if value.dtype and value.dtype.is_floating_point]
+        if floats:
+            handled.update(used)
+            spoiled.update(dict.fromkeys(value for value in floats if value.suspect))
+    return trained_on or [value for value in spoiled if value not in handled], memories
+
+
+def first_harmful(history: History, births: Sequence[Node]) -> tuple[Node, Value | None] | None:
+    """The first birth that the code did not go on to handle, and a value that it spoiled."""
+    for birth in births:
+        forward = birth.trouble is not None and birth.trouble.born and not _is_deliberate(history, birth)
+        if forward and birth not in history.order:
+            if not _handled_later(history, birth):
+                return birth, None
+        elif forward and (ends := _harm(history, birth)):
+            return birth, max(reversed(ends), key=lambda value: bool(value.trouble.nans))
+        if birth.gradient_trouble is not None:
+            return birth, None
+    return None
+
+
+def _harm(history: History, birth: Node) -> list[Value]:
+    ends = spread(history, birth)[0]
+    if birth.kind is Kind.INPUT or spells_nan(birth):
+        # A NaN that only marks a missing entry does no harm until something computes with it.
+        return [value for value in ends if value not in birth.outputs]
+    return ends
+
+
+def spells_nan(node: Node) -> bool:
+    return any(math.isnan(number) for number in leaves((node.args, node.kwargs), float))
+
+
+def _is_deliberate(history: History, birth: Node) -> bool:
+    """The log of a table of zeros and ones is another way to write a mask."""
+    if plain(birth) != "log" or birth.trouble.nans:
+        return False
+    start = history.entry(birth.inputs[0], lambda value: _only_converted(history, value))
+    made = history.maker(start)
+    if made is not None and plain(made) in ("float", "to", "type", "type_as"):
+        return not tensors(made)[0].dtype.is_floating_point  # type: ignore[union-attr]
+    return made is not None and plain(made) in _MASKS
+
+
+def _only_converted(history: History, value: Value) -> bool:
+    is_float = value.dtype is not None and value.dtype.is_floating_point
+    return is_float and any(is_view(node) for node in history.users[value])
+
+
+def _handled_later(history: History, birth: Node) -> bool:
+    """For a node that has been forgotten: whether its line still does the same, harmlessly."""
+    again = next(
+        (n for n in history.program.nodes if n.site is birth.site and n.trouble and n.trouble.born), None
+    )
+    return again is not None and again.trouble.carrier is None and not _harm(history, again)
+
+
+def behind_state(history: History, births: Sequence[Node], state: Value) -> tuple[Node, Value | None] | None:
+    """The birth that spoiled a weight or its gradient, through a backward pass or a write."""
+    memories = {state.memory, -state.memory}
+    runs = {node.site.run for node in history.program.nodes if not memories.isdisjoint(node.writes)}
+
+    def is_related(birth: Node) -> bool:
+        if is_state(history, carrier_of(birth)):
+            return False
+        if birth not in history.order:
+            return birth.site.run in runs
+        if birth.gradient_trouble is not None:
+            return any(abs(state.memory) == value.memory for value in history.upstream(birth.inputs))
+        return not memories.isdisjoint(spread(history, birth)[1])
+
+    return first_harmful(history, [birth for birth in births if is_related(birth)])

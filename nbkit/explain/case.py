@@ -1,0 +1,116 @@
+"""A failure as the rules see it: the node, its operands as they really were, and the way back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors
+from nbkit.explain.story import Clue
+from nbkit.graph.node import Node, Shape, Value, shape_text
+from nbkit.graph.ops import argument
+from nbkit.graph.program import Program
+
+
+@dataclass(frozen=True)
+class Failure:
+    """All that is known at the moment a node raises. The tensors must not outlive the report's making."""
+
+    program: Program
+    node: Node
+    error: Exception
+    mode: str  # "immediate mode", "graph mode" or "graph replay"
+    # The real operands; none in graph mode.
+    operands: Mapping[Value, Any] = field(default_factory=dict)
+    # In a replay: what was fed.
+    fed: Mapping[Value, Any] = field(default_factory=dict)
+    # For a backward pass in immediate mode: the forward node whose backward raised.
+    stopped_at: Node | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What a rule found. `problem` completes a sentence that begins with the node's name."""
+
+    problem: str
+    advice: str = ""
+    clues: Sequence[Clue] = ()
+    # The operands worth listing, if not all.
+    operands: Sequence[Value] | None = None
+
+
+class Case(History):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.program)
+        self.failure, self.node = failure, failure.node
+        self.op = plain(failure.node)
+        self.operands = tensors(failure.node)
+
+    def arg(self, position: int, name: str, default: Any = None) -> Any:
+        return argument(self.node.args, self.node.kwargs, position, name, default)
+
+    def tensor_arg(self, position: int, name: str) -> Value | None:
+        found = self.arg(position, name)
+        return found if isinstance(found, Value) and found.dtype is not None else None
+
+    def real(self, value: Value) -> torch.Tensor | None:
+        tensor = self.failure.operands.get(value, self.failure.fed.get(value))
+        return tensor if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(value.shape if (tensor := self.real(value)) is None else tensor.shape)
+
+    def dtype(self, value: Value) -> Any:
+        return value.dtype if (tensor := self.real(value)) is None else tensor.dtype
+
+    def device(self, value: Value) -> Any:
+        return value.device if (tensor := self.real(value)) is None else tensor.device
+
+    def text(self, value: Value) -> str:
+        return shape_text(self.shape(value))
+
+    def reshaped(self, value: Value) -> bool:
+        """Whether a replay gave it a shape that the recorded one does not allow for."""
+        now, then = self.shape(value), value.shape
+        return len(now) != len(then) or any(isinstance(b, int) and a != b for a, b in zip(now, then))
+
+    def changed(self, value: Value) -> bool:
+        return self.reshaped(value) or (self.dtype(value), self.device(value)) != (value.dtype, value.device)
+
+    def entered(self, value: Value, has: Callable[[Value], bool], what: str) -> list[Clue]:
+        """The line at which `value` got a property, such as its dtype."""
+        return [] if self.changed(value) else made_here(self, self.entry(value, has), what)
+
+
+Rule = Callable[[Case], Diagnosis | None]
+
+
+def made_here(history: History, value: Value, what: str) -> list[Clue]:
+    """A clue for the line that made `value`. `what` is said of it, as in "is float64"."""
+    if not is_from_outside(value):
+        return [Clue(value.site, f"{history.code(value)} {what}", obvious=True)]
+    if is_weight(value):
+        return []
+    clues = [Clue(value.site, f"{history.code(value)} {what} when it is first used", obvious=True)]
+    if (whole := _dataset_of(history, value)) is not None:
+        clues.insert(
+            0, Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}")
+        )
+    return clues
+
+
+def _dataset_of(history: History, batch: Value) -> Value | None:
+    """A loader hides where its batches come from, but often only one variable has such rows."""
+    alike = {
+        value
+        for value in history.program.names.values()
+        if not is_from_outside(value)
+        and not is_weight(value)
+        and value.shape[:1] != batch.shape[:1]
+        and len(value.shape) == len(batch.shape)
+        and (value.dtype, value.shape[1:]) == (batch.dtype, batch.shape[1:])
+    }
+    return alike.pop() if len(alike) == 1 else None

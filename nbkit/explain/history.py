@@ -1,0 +1,142 @@
+"""Walking a program backwards and forwards, and calling its values what the user calls them."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from nbkit.graph.depend import edges
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.program import Program
+
+_LONGEST_EXPRESSION = 28
+_SPELLINGS = {
+    "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
+    "multiply": "mul", "truediv": "div", "itruediv": "div", "idiv": "div", "divide": "div",
+    "true_divide": "div", "rtruediv": "rdiv", "ipow": "pow", "concat": "cat", "concatenate": "cat",
+    "arccos": "acos", "arcsin": "asin", "clip": "clamp", "linalg_norm": "norm", "linalg_vector_norm": "norm",
+}  # fmt: skip
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def plain(node: Node) -> str:
+    """One name for all the spellings of an op: `a += b`, `a.add_(b)` and `a + b` are all "add"."""
+    op = node.op.rstrip("_")
+    return _SPELLINGS.get(op, op)
+
+
+def tensors(node: Node) -> list[Value]:
+    """The distinct operands that are tensors."""
+    return [value for value in dict.fromkeys(node.inputs) if value.dtype is not None]
+
+
+def is_weight(value: Value) -> bool:
+    return value.live is not None and value.live.role in ("parameter", "buffer", "leaf")
+
+
+def is_from_outside(value: Value) -> bool:
+    """Whether no recorded line made it, so that its site is only where it was first used."""
+    live = value.live
+    return live is not None and not (live.created or live.constant or value.declared or value.placeholder)
+
+
+class History:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    @cached_property
+    def order(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.program.nodes)}
+
+    @cached_property
+    def _edges(self) -> dict[Node, list[tuple[Node, Value]]]:
+        return edges(self.program.nodes)
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node]]:
+        found = defaultdict(list)
+        for node in self.program.nodes:
+            for value in tensors(node):
+                found[value].append(node)
+        return found
+
+    def maker(self, value: Value) -> Node | None:
+        """The op that made a value; None for an input, for state and for what was forgotten."""
+        node = self.program.producer.get(value)
+        if node is None or node.kind is not Kind.OP or (is_weight(value) and node.op != "to"):
+            return None
+        return node
+
+    def sources(self, node: Node) -> list[tuple[Node, Value]]:
+        """Each operand, with the node that made it or last wrote to it."""
+        return [pair for pair in self._edges.get(node, ()) if pair[1].dtype is not None]
+
+    def before(self, node: Node) -> tuple[Node, ...]:
+        return self.program.nodes[: self.order.get(node, 0)]
+
+    def after(self, node: Node) -> tuple[Node, ...]:
+        return self.program.nodes[self.order.get(node, -1) + 1 :]
+
+    def entry(self, value: Value, has: Callable[[Value], bool]) -> Value:
+        """Follow a property back to the first value that had it: where the float64 came in, say."""
+        while (node := self.maker(value)) is not None:
+            earlier = next(filter(has, tensors(node)), None)
+            if earlier is None:
+                break
+            value = earlier
+        return value
+
+    def upstream(
+        self, values: Iterable[Value], through: Callable[[Value], bool] = lambda value: True
+    ) -> Iterator[Value]:
+        """These values and those that they were computed from, nearest first."""
+        todo = deque(dict.fromkeys(values))
+        seen = set(todo)
+        while todo:
+            yield (value := todo.popleft())
+            if (node := self.maker(value)) is None or not through(value):
+                continue
+            for source, operand in self.sources(node):
+                # After a write through a view, the contents come from the writer too.
+                written = () if operand in source.outputs or is_weight(operand) else source.outputs
+                for earlier in (*written, operand):
+                    if earlier not in seen:
+                        seen.add(earlier)
+                        todo.append(earlier)
+
+    def name(self, value: Value) -> str:
+        """Its variable, or else the expression or the layer that made it."""
+        if value.name:
+            return value.name
+        node = self.program.producer.get(value)
+        if node is None or node.kind is not Kind.OP:
+            return value.live.role if value.live else "operand"
+        if node.stack and node.stack[-1].library:
+            return f"{node.module or node.op}(...)"
+        return _expression(node) or f"{node.op}(...)"
+
+    def code(self, value: Value) -> str:
+        return f"`{self.name(value)}`"
+
+
+def title(node: Node) -> str:
+    """Such as "`scores` (matmul)"."""
+    in_layer = node.module and (node.func is None or (node.stack and node.stack[-1].library))
+    name = node.module if in_layer else node.name
+    return f"`{name}` ({node.op})" if name else f"`{node.op}`"
+
+
+def _expression(node: Node) -> str | None:
+    frame = node.source
+    text = frame.text[slice(*frame.columns)] if frame.columns else ""
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        # It goes on in the next line.
+        return None
+    return text if len(text) <= _LONGEST_EXPRESSION else None

@@ -1,0 +1,88 @@
+"""The report on a healthy value: where it came from."""
+
+from __future__ import annotations
+
+import torch
+
+from nbkit.explain.arithmetic import number_text
+from nbkit.explain.evidence import readable
+from nbkit.explain.gradients import flat_op
+from nbkit.explain.history import History, is_from_outside, is_weight, tensors
+from nbkit.explain.story import Clue, Story, line_of, row_of
+from nbkit.graph.node import Kind, Value, type_text
+
+_SPELLED_OUT = 6
+_LISTED = 8
+
+
+def summary(tensor: torch.Tensor) -> str:
+    """
+    >>> summary(torch.tensor([4, 0, 2])), summary(torch.arange(10.0)), summary(torch.arange(10) > 6)
+    ('[4, 0, 2]', 'between 0 and 9', 'True in 3 of 10 places')
+    """
+    if tensor.numel() == 0:
+        return "empty"
+    if tensor.dtype is torch.bool:
+        return f"True in {int(tensor.sum())} of {tensor.numel()} places"
+    if tensor.is_complex():
+        return f"{summary(tensor.abs())} in magnitude"
+    if tensor.dim() == 0:
+        return number_text(tensor.item())
+    if tensor.dim() == 1 and len(tensor) <= _SPELLED_OUT:
+        return f"[{', '.join(map(number_text, tensor.tolist()))}]"
+    low, high = (number_text(end.item()) for end in (tensor.min(), tensor.max()))
+    return f"all {low}" if low == high else f"between {low} and {high}"
+
+
+def of_value(history: History, value: Value) -> Story:
+    node, tensor = history.program.producer.get(value), value.peek()
+    headline = f"{history.code(value)} is {type_text(value)}"
+    if tensor is not None and readable(tensor):
+        headline += f", {summary(tensor)}"
+    elif value.examples is not None and value.kept is None:
+        headline += ", not computed"
+    remarks = ["Its infinities come from a mask, and do no harm so far." if value.suspect else ""]
+    if is_from_outside(value):
+        remarks.append("No recorded line made it. This is where it was first used.")
+    behind = list(history.upstream([value]))[1:]
+    starts = [history.name(v) for v in behind if v.name and (not (n := history.maker(v)) or not tensors(n))]
+    if starts := list(dict.fromkeys(starts)):
+        more = f" and {len(starts) - _LISTED} more" if len(starts) > _LISTED else ""
+        remarks.append(f"It is computed from {', '.join(f'`{name}`' for name in starts[:_LISTED])}{more}.")
+    writers = [n for n in history.after(node) if value.memory in n.writes and not n.error] if node else []
+    clues = [
+        Clue(n.site, f"the last change in place: {n.op}") for n in writers[-1:] if n.site is not value.site
+    ]
+    clues += [
+        Clue(v.site, f"{history.code(v)} is {type_text(v)}", obvious=True)
+        for v in behind
+        if v.name and not is_from_outside(v) and line_of(v.site.source) != line_of(value.site.source)
+    ]
+    if is_weight(value):
+        clues = [clue for clue in clues if line_of(clue.site.source) != line_of(value.site.source)]
+    rows = [row_of(history, operand) for operand in tensors(node)] if node and not is_weight(value) else []
+    return Story(headline, node, rows, clues[:4], remarks)
+
+
+def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Story, bool]:
+    """The story of a gradient that exists, and whether something is wrong with it."""
+    touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
+    cleared = max((i for i, node in enumerate(touched) if node.resets), default=-1)
+    passes = [node for node in touched[cleared + 1 :] if node.kind is Kind.BACKWARD]
+    known = gradient is not None and readable(gradient)
+    contents = summary(gradient) if gradient is not None and known else "not computed"
+    headline = f"`{history.name(value)}.grad` is {type_text(value)}, {contents}"
+    rows = [row_of(history, value)]
+    if not passes:
+        remark = "It was cleared here." if touched else "No recorded backward pass made it."
+        return Story(headline, touched[-1] if touched else None, rows, (), [remark]), False
+    if (
+        known
+        and gradient is not None
+        and not gradient.any()
+        and (flat := flat_op(history, value, passes[-1]))
+    ):
+        advice = f"`{flat.op}` is flat almost everywhere, so the gradient through it is zero. Use a smooth function."
+        return Story(headline, flat, rows, [Clue(passes[-1].site, "the backward pass")], [advice]), True
+    remark = f"It is the sum over {len(passes)} backward passes, since nothing cleared it in between."
+    return Story(headline, passes[-1], rows, (), [remark if len(passes) > 1 else ""]), False

@@ -1,0 +1,84 @@
+"""Following one size of a tensor back through the ops that passed it on, moved it or changed it."""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+
+from nbkit.explain.case import Case, made_here
+from nbkit.explain.history import History, is_weight, plain, tensors, words
+from nbkit.explain.story import Clue
+from nbkit.graph.node import Node, Value, shape_text
+
+MOVES = words("transpose permute t T mT swapaxes swapdims movedim moveaxis")
+RESHAPES = words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
+CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+_FEATURES_LAST = words("linear embedding matmul mm bmm lstm gru rnn_tanh rnn_relu")
+
+
+def size_clues(case: Case, *sizes: tuple[Value, int]) -> list[Clue]:
+    """Where each (operand, dimension) got its size. Either side may be the wrong one, so they take turns."""
+    trails = [_trail(case, value, dim) for value, dim in sizes if value.shape and not case.changed(value)]
+    return [clue for turn in zip_longest(*trails) for clue in turn if clue]
+
+
+def rank_clues(case: Case, *values: Value) -> list[Clue]:
+    """Where each operand got its number of dimensions."""
+    clues = []
+    for value in values:
+        rank = len(value.shape)
+        clues += case.entered(
+            value, lambda v, rank=rank: len(v.shape) == rank and not is_weight(v), _has(rank)
+        )  # type: ignore[misc]
+    return clues
+
+
+def _has(rank: int) -> str:
+    return f"has {rank} dimension{'' if rank == 1 else 's'} from here on"
+
+
+def _trail(history: History, value: Value, dim: int) -> list[Clue]:
+    """The last change, then the start, then the changes between."""
+    dim %= len(value.shape)
+    changes = []
+    while (node := history.maker(value)) is not None and tensors(node):
+        passed = _passed_on(node, value, dim)
+        operand, earlier = passed or (tensors(node)[0], dim)
+        if passed is None or (earlier != dim and plain(node) in MOVES | RESHAPES):
+            changes.append(Clue(node.site, _change(node, value)))
+        if passed is None and (len(operand.shape) != len(value.shape) or plain(node) in RESHAPES):
+            return changes + _last_layer(history, operand)
+        value, dim = operand, earlier
+    start = made_here(history, value, f"is made with shape {shape_text(value.shape)}")
+    return changes[:1] + start + changes[1:]
+
+
+def _last_layer(history: History, value: Value) -> list[Clue]:
+    """After a flatten no single size can be followed, but the shape before it came from somewhere."""
+    if not value.shape:
+        return []
+    return _trail(history, value, -1)[:2]
+
+
+def _change(node: Node, result: Value) -> str:
+    before = " and ".join(shape_text(v.shape) for v in tensors(node)[: 2 if plain(node) == "cat" else 1])
+    return f"{node.op} turns {before} into {shape_text(result.shape)}"
+
+
+def _passed_on(node: Node, result: Value, dim: int) -> tuple[Value, int] | None:
+    """The operand and dimension that this size was copied from."""
+    op, operands = plain(node), tensors(node)
+    size, rank = result.shape[dim], len(result.shape)
+    if (op in _FEATURES_LAST and dim == rank - 1) or (op in CONVOLUTIONS and dim == 1):
+        # The weight decides it, even if the input happens to have the same size.
+        for weight in operands[:0:-1]:
+            if size in weight.shape and len(weight.shape) > 1:
+                return weight, weight.shape.index(size)
+    for operand in operands:
+        from_right = dim - rank + len(operand.shape)
+        for earlier in (from_right, dim):
+            if 0 <= earlier < len(operand.shape) and operand.shape[earlier] == size:
+                return operand, earlier
+    first = operands[0]
+    if size in first.shape and (op in MOVES or (size != 1 and len(first.shape) != rank) or op in RESHAPES):
+        return first, first.shape.index(size)
+    return None

@@ -1,0 +1,107 @@
+"""A copy of a program with no tensors in it, for a report to draw and list later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from nbkit.explain.story import Story, line_of, numbered
+from nbkit.graph import listing, primitives
+from nbkit.graph.node import Built, Kind, Live, Node, Value
+from nbkit.graph.program import Program, with_inputs
+from nbkit.graph.structure import replace
+
+# How many nodes are kept on each side of the blamed one.
+_REACH = 1500
+_HARMLESS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+_CONTAINERS = (tuple, list, dict, slice)
+
+
+@dataclass(frozen=True)
+class Sketch:
+    program: Program
+    node: Node
+    marks: Mapping[Node, str]
+    shapes: Mapping[Value, str]
+    # Whether the run ended at the node, so that the ones after it were never reached.
+    stopped: bool
+    left_out: int
+
+    def listing(self) -> str:
+        """One line for each node, with the stack's numbers on the nodes that those lines recorded."""
+        numbers = {line_of(frame): f"#{number}" for number, frame in numbered(self.node)}
+        lines = [f"({self.left_out} more nodes are left out.)"] if self.left_out else []
+        reached = True
+        for node, text in listing.rows(self.program):
+            arrow = "->" if node is self.node else ""
+            marker = numbers.get(line_of(node.source), "")
+            state = "" if reached or node.kind is Kind.INPUT else "  [not reached]"
+            lines.append(f"{arrow:2} {marker:3} {text}: {node.source.text.strip()}{state}")
+            reached = reached and not (self.stopped and node is self.node)
+        return "\n".join(lines)
+
+
+def sketch(program: Program, story: Story, stopped: bool) -> Sketch | None:
+    if (node := story.node) is None:
+        return None
+    if node in program.nodes:
+        at = program.nodes.index(node)
+        near = program.nodes[max(at - _REACH, 0) : at + _REACH]
+    else:
+        near = (node,)
+    copier = _Copier()
+    copies = {old: copier.node(old) for old in with_inputs(near)}
+    copies[node].quiet = False
+    if stopped:
+        # In a replay the graph's own node knows nothing of the failure.
+        copies[node].error = node.error or story.headline
+    bare = Program(
+        tuple(copies.values()),
+        names={name: copier.values[v] for name, v in program.names.items() if v in copier.values},
+        state=program.state,
+        silent=frozenset(copies[old] for old in program.silent if old in copies),
+    )
+    marks = {copies[node]: story.mark} if story.mark else {}
+    shapes = {copier.values[value]: text for value, text in story.shapes.items() if value in copier.values}
+    return Sketch(bare, copies[node], marks, shapes, stopped, max(len(program.nodes) - len(near), 0))
+
+
+class _Copier:
+    def __init__(self) -> None:
+        self.values: dict[Value, Value] = {}
+
+    def node(self, old: Node) -> Node:
+        return old.copy(
+            func=old.func and primitives.nothing,
+            args=self.item(old.args),
+            kwargs=self.item(old.kwargs),
+            touches=self.item(old.touches),
+            result=replace(old.result, Value, self.value),
+            live=old.live and Live(old.live.role, None),
+            draws=None,
+        )
+
+    def item(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return self.value(item)
+        if isinstance(item, _HARMLESS):
+            return item
+        if isinstance(item, dict):
+            return {key: self.item(inner) for key, inner in item.items()}
+        if isinstance(item, slice):
+            return slice(*self.item((item.start, item.stop, item.step)))
+        if isinstance(item, _CONTAINERS) and not isinstance(item, Built):
+            return (list if isinstance(item, list) else tuple)(map(self.item, item))
+        # An optimizer, a module or a function would keep its tensors alive. A listing needs only its name.
+        return SimpleNamespace(__name__=getattr(item, "__name__", type(item).__name__))
+
+    def value(self, old: Value) -> Value:
+        if old not in self.values:
+            new = self.values[old] = Value(old.shape, old.dtype, old.device, old.requires_grad, old.site)
+            new.name, new.memory, new.suspect, new.label = old.name, old.memory, old.suspect, old.label
+            new.live = old.live and Live(old.live.role, None)
+        return self.values[old]

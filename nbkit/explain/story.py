@@ -1,0 +1,202 @@
+"""What a report has to say, and how that is fitted on one screen."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nbkit.explain.history import History, is_from_outside
+from nbkit.graph.node import Node, Value, type_text
+from nbkit.graph.origin import Frame, Site
+
+LINES = 30
+QUOTES = 6
+_FRAMES = 6
+_OPERANDS = 5
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Clue:
+    """An earlier line that had a part in it."""
+
+    site: Site
+    note: str
+    # It only says "made here", which the table of operands may have said already.
+    obvious: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    """One operand. With no `site`, the remark says all that is known of its origin."""
+
+    name: str
+    type: str
+    site: Site | None
+    remark: str = ""
+
+
+@dataclass
+class Story:
+    headline: str
+    node: Node | None = None
+    rows: Sequence[Row] = ()
+    # The most telling first: the last ones are dropped when space runs out.
+    clues: Sequence[Clue] = ()
+    # Paragraphs: what else is known, then what to do.
+    closing: Sequence[str] = ()
+    said: str = ""
+    # For the picture: a label for the node, and the shapes that differ from the recorded ones.
+    mark: str = ""
+    shapes: dict[Value, str] = field(default_factory=dict)
+
+
+def row_of(history: History, value: Value, remark: str = "") -> Row:
+    if is_from_outside(value):
+        origin = "not made by a recorded line"
+        return Row(history.name(value), type_text(value), None, f"{remark}; {origin}" if remark else origin)
+    return Row(history.name(value), type_text(value), value.site, remark)
+
+
+def render(story: Story, full: bool = False) -> str:
+    """The text. Unless it is `full`, it keeps to `LINES` lines and `QUOTES` lines of source."""
+    clues = _distinct(story)
+    while True:
+        lines = _Page(story, clues, full).lines()
+        if full or len(lines) <= LINES or not clues:
+            return "\n".join(lines if full else lines[:LINES])
+        clues = clues[:-1]
+
+
+def numbered(node: Node, full: bool = False) -> list[tuple[int, Frame]]:
+    """The frames of a node's stack under the numbers that reports give them."""
+    frames = node.stack if full else [frame for frame in node.stack if not frame.library]
+    return list(enumerate(frames or [node.source]))
+
+
+def line_of(frame: Frame) -> tuple[str, int]:
+    return frame.unit, frame.line
+
+
+def _distinct(story: Story) -> list[Clue]:
+    """One clue for each line, and none that only repeats the table of operands."""
+    shown = {line_of(row.site.source) for row in story.rows[:_OPERANDS] if row.site}
+    if story.node:
+        shown.add(line_of(story.node.source))
+    found: dict[tuple[str, int], Clue] = {}
+    for clue in story.clues:
+        line = line_of(clue.site.source)
+        if line not in found or found[line].obvious:
+            found[line] = found.get(line, clue) if clue.obvious else clue
+    return [
+        Clue(clue.site, "") if clue.obvious and line in shown else clue  # still has a claim to be quoted
+        for line, clue in found.items()
+    ]
+
+
+class _Page:
+    def __init__(self, story: Story, clues: list[Clue], full: bool) -> None:
+        self.story, self.full = story, full
+        self.frames = numbered(story.node, full) if story.node else []
+        self.rows = story.rows if full else story.rows[:_OPERANDS]
+        self.quoted = self._choose_quotes(clues)
+        self.clues = [clue for clue in clues if clue.note and line_of(clue.site.source) in self.quoted]
+
+    def _choose_quotes(self, clues: list[Clue]) -> set[tuple[str, int]]:
+        stack = [frame for _, frame in self.frames]
+        causes = [clue.site.source for clue in clues]
+        origins = [row.site.source for row in self.rows if row.site]
+        by_worth = [*stack[-1:], *causes[:3], *stack[:1], *stack[-2:], *origins, *causes, *stack[::-1]]
+        lines = list(dict.fromkeys(map(line_of, by_worth)))
+        return set(lines if self.full else lines[:QUOTES])
+
+    def lines(self) -> list[str]:
+        story = self.story
+        parts = [[story.headline]]
+        if story.node:
+            parts.append(["Recorded at", *self._stack(story.node), *self._operands(story.node)])
+        if self.clues:
+            parts.append(["Traced back to", *self._clues()])
+        closing = [line for paragraph in story.closing if paragraph for line in _wrap(paragraph)]
+        parts.append([*closing, *self._said()])
+        return [line for part in parts if part for line in ("", *part)][1:]
+
+    def _stack(self, node: Node) -> Iterable[str]:
+        frames = self.frames
+        folded = 0 if self.full or len(frames) <= _FRAMES else len(frames) - _FRAMES + 1
+        frames = frames[:1] + frames[1 + folded :]
+        places = [f"  #{number} {frame}" for number, frame in frames]
+        width = max(map(len, places)) + 2
+        for place, (number, frame) in zip(places, frames):
+            text = frame.text.strip() if line_of(frame) in self.quoted else ""
+            yield f"{place:{width}}{text}".rstrip()
+            if frame is node.source and (carets := _carets(frame)):
+                yield " " * width + carets
+            if number == 0 and folded:
+                yield f"     ... {folded} more calls; `%why --full` shows them"
+        if context := _context(node):
+            yield f"     {context}"
+
+    def _operands(self, node: Node) -> Iterable[str]:
+        name_width = max((len(row.name) for row in self.rows), default=0)
+        type_width = max((len(row.type) for row in self.rows), default=0)
+        told = {line_of(clue.site.source) for clue in self.clues}
+        for row in self.rows:
+            origin = ""
+            if row.site is not None:
+                frame = row.site.source
+                line = line_of(frame)
+                origin = f"from {frame.unit}, line {frame.line}"
+                if line == line_of(node.source):
+                    origin = "from this line"
+                elif line in self.quoted and line not in told:
+                    origin += f": {frame.text.strip()}"
+                    told.add(line)
+            remarks = "; ".join(filter(None, (row.remark, origin)))
+            yield f"  {row.name:{name_width}}  {row.type:{type_width}}  {remarks}".rstrip()
+        if more := len(self.story.rows) - len(self.rows):
+            yield f"  ... and {more} more"
+
+    def _clues(self) -> Iterable[str]:
+        places = [f"  {clue.site.source}" for clue in self.clues]
+        width = max(map(len, places)) + 2
+        for place, clue in zip(places, self.clues):
+            yield f"{place:{width}}{clue.site.source.text.strip()}"
+            yield f"{'':{width}}- {clue.note}"
+
+    def _said(self) -> list[str]:
+        said = self.story.said.strip()
+        if not said:
+            return []
+        if self.full:
+            return f"torch said: {said}".splitlines()
+        return textwrap.wrap(f"torch said: {said}", _WIDTH + 20, max_lines=2, placeholder=" ...")
+
+
+def _wrap(paragraph: str) -> list[str]:
+    return textwrap.wrap(paragraph, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _carets(frame: Frame) -> str:
+    """Nothing, if they would underline the whole line."""
+    if frame.columns is None:
+        return ""
+    start, end = frame.columns
+    indent = len(frame.text) - len(frame.text.lstrip())
+    if end - start >= len(frame.text.strip()):
+        return ""
+    return " " * (start - indent) + "^" * (end - start)
+
+
+def _context(node: Node) -> str:
+    parts = []
+    if node.scope is not None and node.stack and node.stack[-1].library:
+        parts.append(f"inside `{node.scope.module.path}` ({node.scope.module.kind})")
+    loops = [(frame, line) for frame in node.stack for line in frame.loops]
+    if loops:
+        frame, line = loops[0]
+        earlier = f"after {node.repeat} earlier pass{'' if node.repeat == 1 else 'es'}"
+        when = f"{earlier} through this line" if node.repeat else "on the first pass"
+        parts.append(f"in the loop at {frame.unit}, line {line}, {when}")
+    return ", ".join(parts)
