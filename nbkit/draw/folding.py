@@ -10,8 +10,8 @@ from nbkit.draw.outline import Outline
 from nbkit.graph.node import Node
 
 # In rows of boxes: about what a page holds, and what the frame of an open group takes.
-ROOM = 21.0
-FRAME = 0.5
+ROOM = 20
+FRAME = 0.75
 
 
 @dataclass
@@ -49,7 +49,7 @@ def is_loop(roll: Group) -> bool:
     return True
 
 
-def choose(outline: Outline, room: float = ROOM) -> Folds:
+def choose(outline: Outline, room: float) -> Folds:
     folds = Folds({outline.root})
     # The most important comes last, and so has the last word on which pass is shown.
     for node in reversed(_troubled(outline)):

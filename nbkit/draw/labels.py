@@ -94,13 +94,12 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
 
 
 def heading(group: Group) -> tuple[str, str]:
-    """A group's own name and what it is, such as ("h.0 to h.11", "GPT2Block ×12")."""
+    """A group's own name and what it is, such as ("h.0–11", "GPT2Block ×12")."""
     if group.kind == "roll":
         members, times = group.groups, f"×{len(group.children):,}"
         if members[0].kind == "pass":
             return f"loop {times}", group.title
-        first, last = _attribute(members[0]), _attribute(members[-1])
-        return first if first == last else f"{first} to {last}", f"{heading(members[0])[1]} {times}"
+        return _from_to(_attribute(members[0]), _attribute(members[-1])), f"{heading(members[0])[1]} {times}"
     if group.kind == "function":
         return "", f"{group.title}()"
     if group.kind in ("loop", "pass"):
@@ -118,6 +117,19 @@ def panel_title(folds: Folds, group: Group) -> tuple[str, str]:
     if is_loop(group):
         return name, f"{title}  ·  pass {number:,}"
     return name, title if number == 1 else f"{title}  ·  {_attribute(member) or number}"
+
+
+def _from_to(first: str, last: str) -> str:
+    """
+    >>> _from_to("h.0", "h.11"), _from_to("[1]", "[4]"), _from_to("down", "up")
+    ('h.0–11', '[1–4]', 'down to up')
+    """
+    if first == last:
+        return first
+    stem = first.rstrip("0123456789]")
+    if stem != first and stem == last.rstrip("0123456789]"):
+        return f"{first.removesuffix(']')}–{last.removeprefix(stem)}"
+    return f"{first} to {last}"
 
 
 def _attribute(group: Group) -> str:

@@ -33,7 +33,7 @@ class Outline:
 
     def __init__(self, program: Program, marks: Mapping[Node, str], options: Options) -> None:
         self.program, self.marks, self.options = program, marks, options
-        shown = _without_size_checks(program, marks)
+        shown = _without_fed_examples(program, _without_size_checks(program, marks))
         self.ops = [node for node in shown if not _is_source(node)]
         if options.module is not None:
             self.ops = _calls_of(options.module, self.ops)
@@ -147,6 +147,23 @@ def _without_size_checks(program: Program, marks: Mapping[Node, str]) -> list[No
         or node.error
         or not (node.kind is Kind.SIZE or (node.guard is not None and node.guard.what != "value"))
     ]
+
+
+def _without_fed_examples(program: Program, nodes: list[Node]) -> list[Node]:
+    """In `feed("x", torch.randn(3))` the `randn` leads nowhere: the input stands for what it made."""
+
+    def line(node: Node) -> tuple[object, str, int]:
+        return node.site.run, node.source.file, node.source.line
+
+    lines = {line(node) for node in nodes if node.kind is Kind.INPUT and node.result.declared}
+    used = set(program.targets)
+    kept = []
+    for node in reversed(nodes):
+        is_idle = node.kind is Kind.OP and not (node.name or node.writes or node.error)
+        if not (is_idle and line(node) in lines and used.isdisjoint(node.outputs)):
+            kept.append(node)
+            used.update(node.inputs)
+    return kept[::-1]
 
 
 def _calls_of(path: str, ops: list[Node]) -> list[Node]:

@@ -6,14 +6,14 @@ import base64
 import html
 import importlib.util
 import io
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from nbkit.draw.svg import tidy
+
 SECONDS = 10.0
-_ARROW = re.compile(rb'<g id="[^"]*" class="edge">.*?</g>\s*', re.DOTALL)
 
 
 class RenderError(RuntimeError):
@@ -34,7 +34,7 @@ def render(source: str, *formats: str) -> list[bytes]:
         if (program := shutil.which("dot")) is None:
             raise
         pictures = [_run([program, f"-T{format}"], source) for format in formats]
-    return [_tidy(picture) if format == "svg" else picture for format, picture in zip(formats, pictures)]
+    return [tidy(picture) if format == "svg" else picture for format, picture in zip(formats, pictures)]
 
 
 def _by_pygraphviz(source: str, formats: tuple[str, ...]) -> list[bytes]:
@@ -59,17 +59,6 @@ def _run(command: list[str], source: str) -> bytes:
         said = done.stderr.decode(errors="replace").strip().splitlines()
         raise RenderError(f"Graphviz failed: {said[-1] if said else f'exit status {done.returncode}'}")
     return done.stdout
-
-
-def _tidy(svg: bytes) -> bytes:
-    """Drop comments and the tooltips that show only ids, and make one point one pixel."""
-    svg = re.sub(rb"<!--.*?-->\s*|<title>.*?</title>\s*", b"", svg[svg.index(b"<svg") :], flags=re.DOTALL)
-    # Arrows go first, so that they pass behind the titles of frames.
-    arrows = b"".join(_ARROW.findall(svg))
-    svg = re.sub(
-        rb'(?=<g id="[^"]*" class="(?:cluster|node)")', lambda _: arrows, _ARROW.sub(b"", svg), count=1
-    )
-    return re.sub(rb'<svg width="(\d+)pt" height="(\d+)pt"', rb'<svg width="\1" height="\2"', svg, count=1)
 
 
 def with_palette(png: bytes) -> bytes:

@@ -14,7 +14,7 @@ UPDATE = "#d9822b"
 LOOKS = {
     "op": {"shape": "box", "style": "rounded,filled", "fillcolor": "#f7f9fb", "color": "#8793a3"},
     "group": {"shape": "box", "style": "filled", "fillcolor": "#e0edfd", "color": "#5b8fd6"},
-    "roll": {"shape": "box3d", "style": "filled", "fillcolor": "#e0edfd", "color": "#5b8fd6"},
+    "roll": {"shape": "box3d", "style": "filled", "fillcolor": "#e0edfd", "color": "#5b8fd6", "margin": ".1"},
     "input": {"shape": "tab", "style": "filled", "fillcolor": "#ddf5e3", "color": "#47a067"},
     "state": {"shape": "cylinder", "style": "filled", "fillcolor": "#fdf1d0", "color": "#c29a2e"},
     "effect": {"shape": "component", "style": "filled", "fillcolor": "#f0e6fb", "color": "#9b6bcc"},

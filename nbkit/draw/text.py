@@ -41,6 +41,8 @@ def shape(value: Value) -> str:
     if value.dtype is None:
         return ""
     sizes = " × ".join("?" if size is None else str(size) for size in value.shape) or "scalar"
+    if len(value.shape) == 1:
+        sizes = f"({sizes},)"  # or it would read as a value
     return sizes if value.dtype is torch.float32 else f"{sizes} {dtype_text(value.dtype)}"
 
 
@@ -74,8 +76,8 @@ def call(node: Node, names: Mapping[Value, str]) -> str:
     if node.kind is Kind.BACKWARD and node.result is None and node.inputs:
         return f"{names[node.inputs[0]]}.backward()".removeprefix(f"{UNNAMED}.")
 
-    if node.op == "grad" and node.kind is Kind.OP:
-        return f"{names[node.inputs[0]]}.grad"
+    if getattr(node.func, "__name__", "") == "__get__" and node.inputs and node.guard is None:
+        return f"{names[node.inputs[0]]}.{node.op}".removeprefix(UNNAMED)
     says_nothing = all(isinstance(arg, Value) and names[arg] == UNNAMED for arg in node.args)
     if node.inputs and says_nothing and not node.kwargs and node.guard is None:
         return node.op

@@ -117,6 +117,12 @@ class View:
                     if box is not self.box_of[node]:
                         self.arrows.setdefault(Arrow(self.box_of[node], box, "update"), [])
 
+    @property
+    def groups(self) -> dict[str, Group]:
+        """The group behind each folded box and each frame, by id."""
+        folded = {box.id: box.group for box in self.boxes if box.group}
+        return folded | {panel.id: panel.group for panel in self.panels}
+
     def length(self) -> int:
         """The number of boxes on the longest path."""
         depth = dict.fromkeys(self.boxes, 1)
@@ -127,11 +133,13 @@ class View:
 
 
 def fitted(outline: Outline) -> View:
-    """Boxes side by side share a row, so a generous choice may well fit the page."""
-    for room in (1.6 * ROOM, 1.3 * ROOM, ROOM):
-        view = View(outline, choose(outline, room))
-        if outline.options.depth is not None or view.length() + FRAME * len(view.panels) <= ROOM:
-            break
+    """Boxes side by side share a row, so start with more than a page holds, and fold until it fits."""
+    room = ROOM * 3 // 2
+    view = View(outline, choose(outline, room))
+    while room > ROOM and view.length() + FRAME * len(view.panels) > ROOM:
+        room -= 1
+        if (folds := choose(outline, room)) != view.folds:
+            view = View(outline, folds)
     return view
 
 

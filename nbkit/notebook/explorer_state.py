@@ -45,7 +45,7 @@ class Browsing:
     def activate(self, id: str | None = None) -> None:
         """Fold a frame, unfold a folded box, or select a node; anything else clears the selection."""
         box = next((box for box in self.view.boxes if box.id == id), None)
-        group = box.group if box else next((p.group for p in self.view.panels if p.id == id), None)
+        group = self.view.groups.get(id or "")
         if group is None or not can_open(group):
             self.selected = box.nodes[0] if box else None
             return
@@ -139,9 +139,7 @@ class Browsing:
         """Everything but the picture. A toggle and a problem are told once."""
         view = self.view
         selected = [view.box_of[self.selected].id] if self.selected in view.box_of and self.selected else []
-        toggled = [
-            item.id for item in (*view.boxes, *view.panels) if self.toggled and item.group is self.toggled
-        ]
+        toggled = [id for id, group in view.groups.items() if group is self.toggled]
         matches = dict.fromkeys(view.box_of[node].id for node in self.matches if node in view.box_of)
         at_end = self.step == len(self.order) - 1
         problem = self.problem or (str(self.stopped_by) if at_end and self.stopped_by else "")
