@@ -153,8 +153,7 @@ def _find(recording: Recording, target: str | torch.Tensor) -> tuple[Value | Non
     if value is not None and value.memory > 0:
         return value, False
     for owner in list(tracker.table.values()):
-        held = owner.live and owner.live.get()
-        if held is not None and not hasattr(held, "has_no_value") and held.is_leaf and held.grad is target:
+        if owner.live is not None and _gradient_of(owner) is target:
             return owner, True
     if value is None:
         raise Refusal(
@@ -184,17 +183,15 @@ def _in_last_replay(name: str, recorded: Value | None) -> Report | None:
     if name.endswith(".grad") or not incident.births:
         return _of_replay(incident)
     story = nans.of_value(history, incident.births, value) if value.suspect else None
-    return story and _from_replay(story, history)
+    return _from_replay(story, history) if story else None
 
 
 def _about_gradient(history: History, births: list[Node], value: Value) -> Report:
-    tensor = value.live.get() if value.live else value.ref()
     writers = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
     if writers and writers[-1].deferred:
         gradient, exists = None, writers[-1].kind is Kind.BACKWARD
     else:
-        real = tensor is not None and not hasattr(tensor, "has_no_value")
-        gradient = tensor.grad if real and (tensor.is_leaf or tensor.retains_grad) else None  # type: ignore[union-attr]
+        gradient = _gradient_of(value)
         exists = gradient is not None
     if not exists:
         return report_of(gradients.missing_gradient(history, value), history.program)
@@ -202,3 +199,11 @@ def _about_gradient(history: History, births: list[Node], value: Value) -> Repor
         return report_of(nans.of_gradient(history, births, value), history.program)
     story, wrong = origins.of_gradient(history, value, gradient)
     return report_of(story, history.program, blames=wrong)
+
+
+def _gradient_of(value: Value) -> torch.Tensor | None:
+    """Without the warning that torch gives for a tensor that is no leaf."""
+    tensor = value.live.get() if value.live else value.ref()
+    if tensor is None or hasattr(tensor, "has_no_value"):
+        return None
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None

@@ -14,6 +14,7 @@ from nbkit.graph.node import Node, Value, dtype_text
 _SIGNS = {"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "rdiv": "/", "pow": "**", "rpow": "**"}
 _SPREADS = words("std var std_mean var_mean")
 _LOGS = words("log log2 log10 log1p")
+_GROW_FAST = words("exp expm1 pow rpow prod cumprod sinh cosh")
 _EPSILON = "Keep the divisor away from zero, as with `.clamp(min=1e-8)`."
 
 
@@ -72,28 +73,31 @@ def forward_sum(node: Node, trouble: Trouble) -> Sum:
         return Sum("every entry of that row is -inf", advice, given.first)
     if given.first and 0 in given.first.shape:
         return Sum(f"it is the {op} of no elements", "Check that the selection is not empty.", given.first)
-    if infinite := next(
-        (v for v, s in given.samples.items() if math.isinf(s.low) or math.isinf(s.high)), None
-    ):
-        at_fault = next((v for v, s in given.samples.items() if s.aligned and math.isinf(s.number)), infinite)
-        if not given.samples[at_fault].aligned or math.isinf(given.samples[at_fault].number):
-            advice = "Multiplying by zero does not remove an infinity." if op == "mul" else ""
-            return Sum(text or "an operand holds an infinity", advice, at_fault)
-    if op in _SPREADS and sample and max(-sample.low, sample.high) < 1e15:
+    if found := _of_class_loss(given, trouble):
+        return found
+    if infinite := next((value for value, held in given.samples.items() if math.isinf(held.number)), None):
+        advice = "Multiplying by zero does not remove an infinity." if op == "mul" else ""
+        return Sum(text or "an operand holds an infinity", advice, infinite)
+    if op in _SPREADS and sample and sample.largest < 1e15:
         advice = "The spread of one number divides 0 by 0. Use more numbers, or pass `correction=0`."
         return Sum(f"it is the {op} of a single element", advice, given.first)
     if op in ("div", "rdiv", "remainder", "fmod", "mod") and given.number(given.terms[-1]) in (0, None):
         return Sum(text, _EPSILON, given.value(1))
-    if (
-        op in ("cross_entropy", "nll_loss")
-        and len(node.inputs) > 1
-        and (labels := given.samples.get(node.inputs[1]))
-    ):
-        if labels.low == labels.high == node.kwargs.get("ignore_index", -100):
-            return Sum("every target is ignored, so the mean is 0 / 0", "Skip such batches.", node.inputs[1])
     if advice := _outside_domain(op, given.number(given.first)):
         return Sum(text, advice, given.first)
     return _overflow(given, trouble) or Sum(text, "", given.first)
+
+
+def _of_class_loss(given: _Operands, trouble: Trouble) -> Sum | None:
+    target = given.value(1)
+    if given.op not in ("cross_entropy", "nll_loss") or target not in given.samples:
+        return None
+    labels = given.samples[target]
+    if labels.low == labels.high == given.node.kwargs.get("ignore_index", -100):
+        return Sum("every target is ignored, so the mean is 0 / 0", "Skip such batches.", target)
+    if not trouble.nans and given.sample and given.sample.low == -math.inf:
+        return Sum("a target's class has a score of -inf", "The right class must not be masked.", given.first)
+    return None
 
 
 def _outside_domain(op: str, number: float | None) -> str:
@@ -111,7 +115,7 @@ def _outside_domain(op: str, number: float | None) -> str:
     if op == "pow" and number is not None and -1e6 < number < 0:
         return "A negative number has no fractional power. Take `.abs()` or `.clamp(min=0)` first."
     if op in ("acos", "asin", "atanh"):
-        return f"`{op}` needs a number between -1 and 1, and rounding can overshoot. Use `.clamp(-1 + 1e-6, 1 - 1e-6)`."
+        return f"`{op}` takes numbers from -1 to 1, and rounding can overshoot. Use `.clamp` first."
     return ""
 
 
@@ -119,18 +123,13 @@ def _overflow(given: _Operands, trouble: Trouble) -> Sum | None:
     dtype = given.node.dtype
     if not given.samples or dtype is None or not dtype.is_floating_point:
         return None
-    sizes = {value: max(-sample.low, sample.high) for value, sample in given.samples.items()}
-    largest = max(sizes, key=sizes.__getitem__)
+    largest = max(given.samples, key=lambda value: given.samples[value].largest)
     limit = torch.finfo(dtype).max
-    if trouble.nans and sizes[largest] < limit**0.25:
+    grows_fast = not trouble.nans and given.op in _GROW_FAST
+    if not grows_fast and given.samples[largest].largest < limit**0.25:
         return None
-    if not trouble.nans and not (
-        given.op in ("exp", "expm1", "pow", "rpow", "prod", "cumprod") or sizes[largest] > limit**0.25
-    ):
-        return None
-    text = (
-        f"{given.written() or 'the result'} is too large for {dtype_text(dtype)}, which ends at {limit:.2g}"
-    )
+    what = given.written() or "the result"
+    text = f"{what} is too large for {dtype_text(dtype)}, which ends at {limit:.2g}"
     advice = "Scale the numbers down before they get here."
     if given.op == "exp":
         advice = "Subtract the maximum before `exp`, or use `softmax`, `logsumexp` or `softplus`, which do."
@@ -145,7 +144,7 @@ def backward_sum(node: Node, trouble: Trouble) -> Sum:
     if node.trouble is not None and trouble.zero_came_in:
         return Sum(
             f"{text or 'its result'} is not finite, and masking the result does not mask its gradient",
-            "`torch.where` and masks send a zero back, and 0 * inf is NaN. Make the input safe before this op.",
+            "A mask sends a zero back, and 0 * inf is NaN. Make the input safe before this op.",
             culprit,
         )
     if op in ("sqrt", "pow", "rsqrt", "log") and number in (0, None):

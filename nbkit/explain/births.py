@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+
 from nbkit.explain.evidence import Trouble, measure
 from nbkit.explain.history import History, is_weight, plain, tensors, words
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import CASTS
 from nbkit.graph.structure import leaves
 
 _MASKS = words("tril triu eye one_hot")
@@ -73,11 +76,10 @@ def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
             memories.update(node.writes)
             break
         memories.update(node.writes)
-        # A comparison or an argmax hides a NaN without dealing with it.
+        # A comparison or an argmax deals with an infinity, but only hides a NaN.
         floats = [value for value in node.outputs if value.dtype and value.dtype.is_floating_point]
-        if floats:
-            handled.update(used)
-            spoiled.update(dict.fromkeys(value for value in floats if value.suspect))
+        handled.update(value for value in used if floats or (node.outputs and not value.trouble.nans))
+        spoiled.update(dict.fromkeys(value for value in floats if value.suspect))
     return trained_on or [value for value in spoiled if value not in handled], memories
 
 
@@ -111,16 +113,12 @@ def _is_deliberate(history: History, birth: Node) -> bool:
     """The log of a table of zeros and ones is another way to write a mask."""
     if plain(birth) != "log" or birth.trouble.nans:
         return False
-    start = history.entry(birth.inputs[0], lambda value: _only_converted(history, value))
-    made = history.maker(start)
-    if made is not None and plain(made) in ("float", "to", "type", "type_as"):
-        return not tensors(made)[0].dtype.is_floating_point  # type: ignore[union-attr]
+    made = history.maker(birth.inputs[0])
+    while made is not None and is_view(made):
+        made = history.maker(made.inputs[0])
+    if made is not None and made.op in CASTS:
+        return made.inputs[0].dtype is torch.bool
     return made is not None and plain(made) in _MASKS
-
-
-def _only_converted(history: History, value: Value) -> bool:
-    is_float = value.dtype is not None and value.dtype.is_floating_point
-    return is_float and any(is_view(node) for node in history.users[value])
 
 
 def _handled_later(history: History, birth: Node) -> bool:

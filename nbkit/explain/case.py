@@ -10,7 +10,8 @@ import torch
 
 from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors
 from nbkit.explain.story import Clue
-from nbkit.graph.node import Node, Shape, Value, shape_text
+from nbkit.explain.unrecorded import assignment_clues
+from nbkit.graph.node import Node, Value, shape_text
 from nbkit.graph.ops import argument
 from nbkit.graph.program import Program
 
@@ -60,7 +61,7 @@ class Case(History):
         tensor = self.failure.operands.get(value, self.failure.fed.get(value))
         return tensor if isinstance(tensor, torch.Tensor) and not tensor.is_nested else None
 
-    def shape(self, value: Value) -> Shape:
+    def shape(self, value: Value) -> tuple[Any, ...]:
         return tuple(value.shape if (tensor := self.real(value)) is None else tensor.shape)
 
     def dtype(self, value: Value) -> Any:
@@ -90,15 +91,13 @@ Rule = Callable[[Case], Diagnosis | None]
 
 def made_here(history: History, value: Value, what: str) -> list[Clue]:
     """A clue for the line that made `value`. `what` is said of it, as in "is float64"."""
+    note = f"{history.code(value)} {what}"
     if not is_from_outside(value):
-        return [Clue(value.site, f"{history.code(value)} {what}", obvious=True)]
-    if is_weight(value):
-        return []
-    clues = [Clue(value.site, f"{history.code(value)} {what} when it is first used", obvious=True)]
-    if (whole := _dataset_of(history, value)) is not None:
-        clues.insert(
-            0, Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}")
-        )
+        return [Clue(value.site, note, obvious=True)]
+    variable = value.name and value.name.partition(".")[0]
+    clues = assignment_clues(variable, value.site, note)
+    if not is_weight(value) and (whole := _dataset_of(history, value)) is not None:
+        clues.append(Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}"))
     return clues
 
 
@@ -107,10 +106,12 @@ def _dataset_of(history: History, batch: Value) -> Value | None:
     alike = {
         value
         for value in history.program.names.values()
-        if not is_from_outside(value)
-        and not is_weight(value)
-        and value.shape[:1] != batch.shape[:1]
-        and len(value.shape) == len(batch.shape)
+        if not (is_from_outside(value) or is_weight(value))
         and (value.dtype, value.shape[1:]) == (batch.dtype, batch.shape[1:])
+        and _rows(value) > _rows(batch) > 0
     }
     return alike.pop() if len(alike) == 1 else None
+
+
+def _rows(value: Value) -> int:
+    return value.shape[0] if value.shape and isinstance(value.shape[0], int) else 0

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from nbkit.explain.case import Case, Diagnosis, Rule, made_here
+from nbkit.explain.families import CONVOLUTIONS
 from nbkit.explain.history import is_weight, plain, words
-from nbkit.explain.sizes import CONVOLUTIONS, rank_clues, size_clues
+from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Value, dtype_text
 from nbkit.graph.ops import PRODUCTS, RECURRENT
@@ -51,8 +52,9 @@ def device(case: Case) -> Diagnosis | None:
         for value in pair
         for clue in case.entered(value, _same(value, "device"), f"is on {value.device} from here on")
     ]
+    places = [f"{case.code(value)} on {case.device(value)}" for value in pair]
     return Diagnosis(
-        f"got {case.code(pair[0])} on {case.device(pair[0])} and {case.code(pair[1])} on {case.device(pair[1])}",
+        f"got {' and '.join(places)}",
         "Move one to the other's device. `.to(device)` moves a module in place, but returns a new tensor.",
         clues,
         pair,
@@ -76,9 +78,9 @@ def dtype(case: Case) -> Diagnosis | None:
         return _wrong_dtype(case, first, "needs scores as floats", None)
     if case.op.startswith("binary_cross_entropy") and whole:
         return _wrong_dtype(case, whole[0], "needs floats", ".float()")
-    if case.node.writes and first in whole and case.op in ("add", "sub", "mul", "div"):
-        if case.op == "div" or len(whole) < len(case.operands) or isinstance(case.arg(1, "other"), float):
-            return _wrong_dtype(case, first, "cannot store floats in place", ".float()")
+    fractions = case.op == "div" or len(whole) < len(case.operands) or isinstance(case.arg(1, "other"), float)
+    if case.node.writes and case.op in ("add", "sub", "mul", "div") and first in whole and fractions:
+        return _wrong_dtype(case, first, "cannot store floats in place", ".float()")
     if case.op in _ONE_DTYPE and not case.node.ambient.autocast:
         # Masks and lengths are allowed to differ.
         counted = case.operands[:1] + [v for v in case.operands[1:] if v not in whole or case.op in PRODUCTS]
@@ -163,10 +165,10 @@ def _indexed(case: Case) -> Iterator[tuple[Any, Value, int]]:
 
 
 def index_range(case: Case) -> Diagnosis | None:
-    if case.op == "one_hot" and (classes := case.arg(1, "num_classes", -1)) > 0:
-        if found := _outside(case, case.operands[0], 0, classes):
-            advice = f"With {classes} classes, the numbers run from 0 to {classes - 1}."
-            return Diagnosis(f"got class {found}", advice, _numbers_from(case, case.operands[0]))
+    classes = case.arg(1, "num_classes", -1) if case.op == "one_hot" else -1
+    if classes > 0 and (found := _outside(case, case.operands[0], 0, classes)):
+        advice = f"With {classes} classes, the numbers run from 0 to {classes - 1}."
+        return Diagnosis(f"got class {found}", advice, _numbers_from(case, case.operands[0]))
     for index, table, dim in _indexed(case) if case.operands else ():
         shape = case.shape(table)
         if dim >= len(shape):
@@ -191,7 +193,9 @@ def _out_of_range(case: Case, index: Any, table: Value, dim: int, found: str) ->
     sized, numbers = size_clues(case, (table, dim)), _numbers_from(case, index)
     clues = [*sized[:1], *numbers, *sized[1:]]
     if case.op in ("cross_entropy", "nll_loss"):
-        advice = f"Classes are numbered from 0 to {size - 1}. Renumber the labels, or give the last layer more outputs."
+        advice = (
+            f"Classes run from 0 to {size - 1}. Renumber the labels, or give the last layer more outputs."
+        )
         return Diagnosis(f"got class {found}, but there are only {size} classes", advice, clues)
     if case.op == "embedding":
         advice = (
@@ -229,7 +233,11 @@ def _numbers_from(case: Case, index: Any) -> list[Clue]:
     """The last arithmetic on some indices, and where they began."""
     if not isinstance(index, Value) or index in case.failure.fed:
         return []
-    whole = [v for v in case.upstream([index], lambda v: not _is_float(v.dtype)) if not _is_float(v.dtype)]  # type: ignore[arg-type]
+
+    def is_whole(value: Value) -> bool:
+        return not _is_float(case.dtype(value))
+
+    whole = list(filter(is_whole, case.upstream([index], is_whole)))
     sums = [v for v in whole if (node := case.maker(v)) and plain(node) in ("add", "sub", "mul", "setitem")]
     start = case.entry(index, lambda value: value in whole)
     return [
@@ -255,15 +263,14 @@ def probabilities(case: Case) -> Diagnosis | None:
 def leaf_in_place(case: Case) -> Diagnosis | None:
     if not case.node.writes or not case.node.ambient.grad or case.op.endswith(("requires_grad", "_norm")):
         return None
-    for value in case.operands[:1]:
-        leaf = case.entry(value, lambda other, value=value: other.memory == value.memory)  # type: ignore[misc]
-        if leaf.requires_grad and is_weight(leaf):
-            return Diagnosis(
-                f"changes {case.code(leaf)} in place, but autograd is tracking it",
-                "Make updates inside `with torch.no_grad():`.",
-                made_here(case, leaf, "is made to require a gradient here"),
-            )
-    return None
+    leaf = case.entry(case.operands[0], _same(case.operands[0], "memory"))
+    if not (leaf.requires_grad and is_weight(leaf)):
+        return None
+    return Diagnosis(
+        f"changes {case.code(leaf)} in place, but autograd is tracking it",
+        "Make updates inside `with torch.no_grad():`.",
+        made_here(case, leaf, "is made to require a gradient here"),
+    )
 
 
 def python_read(case: Case) -> Diagnosis | None:

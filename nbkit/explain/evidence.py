@@ -24,6 +24,10 @@ Position = tuple[int, ...]
 _UNINITIALISED = words("empty empty_like new_empty empty_strided Tensor resize")
 # An infinite loss is never wanted, even if it comes from a deliberate mask.
 _LOSSES = words("cross_entropy nll_loss kl_div")
+# Their result can have an operand's shape, although each element comes from many.
+_MIXING = words(
+    "linear matmul mm bmm addmm einsum conv1d conv2d batch_norm layer_norm cumsum cumprod getitem"
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Sample:
     high: float
     # For a softmax: whether that element's whole row is minus infinity.
     masked_row: bool = False
+
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ def first_bad(tensor: torch.Tensor) -> Position:
     return _position_of_largest((nans if nans.any() else tensor.isinf()).to(torch.uint8))
 
 
-def note_result(node: Node, value: Value, probe: torch.Tensor) -> bool:
+def note_result(node: Node, value: Value, probe: torch.Tensor | None) -> bool:
     """Note a suspect result on its node, and say whether the trouble was born there."""
     # Fresh memory holds anything, and state is one value for good: both are judged where they are used.
     if plain(node) in _UNINITIALISED or (is_weight(value) and node.kind is not Kind.INPUT):
@@ -97,9 +105,10 @@ def note_result(node: Node, value: Value, probe: torch.Tensor) -> bool:
     return trouble.born
 
 
-def _judge(node: Node, value: Value, probe: torch.Tensor) -> Trouble | None:
+def _judge(node: Node, value: Value, probe: torch.Tensor | None) -> Trouble | None:
     tensor = value.peek()
-    if (trouble := measure(probe if tensor is None else tensor)) is None:
+    seen = probe if tensor is None else tensor
+    if seen is None or (trouble := measure(seen)) is None:
         return None
     operands = tensors(node)
     # This much recurs at every step, so it looks at no operand.
@@ -122,7 +131,7 @@ def _judge(node: Node, value: Value, probe: torch.Tensor) -> Trouble | None:
         trouble,
         born=True,
         position=position,
-        number=_number(probe if tensor is None or position is None else tensor[position]),
+        number=_number(seen[first_bad(seen)]),
         samples=tuple(_sample(node, held, value.shape, position) for held in contents),
         carrier=carrier,
         time=now(),
@@ -155,28 +164,29 @@ def _contents(operand: Value, node: Node) -> torch.Tensor | None:
 def note_gradient(node: Node, backward: Node, incoming: Sequence[Any], outgoing: Sequence[Any]) -> bool:
     """Note that a node turned finite gradients into ones that are not."""
     try:
-        gradient, trouble = next((g, found) for g in outgoing if (found := measure(g)))
-        operands = tensors(node)
-        # A large gradient has been summed into one number, which has no position.
-        whole = any(gradient.shape == value.shape for value in (*operands, *node.outputs))
-        position = first_bad(gradient) if whole else None
-        arriving = next((g for g in incoming if g is not None), None)
-        node.gradient_trouble = replace(
-            trouble,
-            born=True,
-            position=position,
-            number=_number(gradient[position or ()] if whole else gradient.sum()),
-            samples=tuple(_sample(node, _contents(v, node), gradient.shape, position) for v in operands),
-            time=now(),
-            backward=backward.site,
-            zero_came_in=whole
-            and arriving is not None
-            and arriving.shape == gradient.shape
-            and not arriving[position],
-        )
+        node.gradient_trouble = _judge_gradient(node, backward, incoming, outgoing)
     except Exception:
         return False
     return True
+
+
+def _judge_gradient(node: Node, backward: Node, incoming: Sequence[Any], outgoing: Sequence[Any]) -> Trouble:
+    gradient, trouble = next((g, found) for g in outgoing if (found := measure(g)))
+    operands = tensors(node)
+    # A large gradient has been summed into one number, which has no position.
+    whole = any(gradient.shape == value.shape for value in (*operands, *node.outputs))
+    position = first_bad(gradient) if whole else None
+    arriving = [g for g in incoming if whole and g is not None and g.shape == gradient.shape]
+    return replace(
+        trouble,
+        born=True,
+        position=position,
+        number=_number(gradient[position] if whole else gradient.sum()),
+        samples=tuple(_sample(node, _contents(v, node), gradient.shape, position) for v in operands),
+        time=now(),
+        backward=backward.site,
+        zero_came_in=any(g[position] == 0 for g in arriving),
+    )
 
 
 def same_birth(node: Node, earlier: Node) -> bool:
@@ -202,15 +212,10 @@ def _sample(node: Node, tensor: torch.Tensor | None, shape: Any, at: Position | 
     if "softmax" in node.op and tensor.dim():
         dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         dim = (-1 if dim is None else dim) % tensor.dim()
-        masked_row = bool(numbers[(*where[:dim], slice(None), *where[dim + 1 :])].isneginf().all())
+        row = numbers.movedim(dim, -1)[where[:dim] + where[dim + 1 :]]
+        masked_row = bool(row.isneginf().all())
     low, high = _number(numbers.min()), _number(numbers.max())
     return Sample(_number(numbers[where]), where, position is not None, low, high, masked_row)
-
-
-# Their result can have an operand's shape, although each element comes from many.
-_MIXING = words(
-    "linear matmul mm bmm addmm einsum conv1d conv2d batch_norm layer_norm cumsum cumprod getitem"
-)
 
 
 def aligned(shape: Sequence[Any], result: Sequence[Any], at: Position) -> Position | None:

@@ -8,7 +8,7 @@ import torch
 
 from nbkit import compat
 from nbkit.explain import contents, gradients, layers, shapes
-from nbkit.explain.case import Case, Diagnosis, Failure, Rule, made_here
+from nbkit.explain.case import Case, Diagnosis, Failure, Rule
 from nbkit.explain.history import title
 from nbkit.explain.report import Report, report_of
 from nbkit.explain.story import Clue, Row, Story, row_of
@@ -64,13 +64,14 @@ def _diagnose(case: Case) -> Diagnosis:
 
 
 def _general(case: Case) -> Diagnosis:
-    clues: list[Clue] = []
-    for value in case.operands[:3]:
-        if not case.changed(value):
-            start = case.entry(value, lambda other, value=value: type_text(other) == type_text(value))  # type: ignore[misc]
-            clues += made_here(case, start, f"is {type_text(value)} from here on")
+    clues = [clue for value in case.operands[:3] for clue in _type_clues(case, value)]
     types = [_type(case, value) for value in case.operands]
     return Diagnosis(f"failed on {' and '.join(types)}" if 0 < len(types) < 3 else "failed", "", clues)
+
+
+def _type_clues(case: Case, value: Value) -> list[Clue]:
+    kind = type_text(value)
+    return case.entered(value, lambda other: type_text(other) == kind, f"is {kind} from here on")
 
 
 def _type(case: Case, value: Value) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from nbkit.explain.case import Case, Diagnosis, made_here
 from nbkit.explain.contents import mixed
+from nbkit.explain.families import MOVES, RESHAPES
 from nbkit.explain.history import History, is_weight, plain, tensors, title, words
-from nbkit.explain.sizes import MOVES, RESHAPES, rank_clues
 from nbkit.explain.story import Clue, Story, row_of
+from nbkit.explain.unrecorded import op_clues
 from nbkit.graph.node import Kind, Node, Value, dtype_text
 from nbkit.graph.structure import leaves
 
@@ -44,12 +45,18 @@ def backward_failure(case: Case) -> Diagnosis | None:
             return Diagnosis(
                 f"needs a single number, but {case.code(root)} has shape {case.text(root)}",
                 "Reduce it first, with `.mean()` or `.sum()`.",
-                [*made_here(case, root, "is made here"), *rank_clues(case, root)],
+                _shape_clues(case, root),
             )
     reached = reached_by(case, case.node)
     return (
         _unused(case, reached) or _freed(case, reached) or _overwritten(case, reached) or _in_forward_op(case)
     )
+
+
+def _shape_clues(case: Case, root: Value) -> list[Clue]:
+    """The last op, which should have reduced it; often a loss layer with `reduction="none"`."""
+    node = case.maker(root)
+    return op_clues(node, f"{node.op} gives {case.text(root)}") if node else []
 
 
 def _no_gradient(case: Case, root: Value) -> Diagnosis:
@@ -193,18 +200,21 @@ def _kept_by(node: Node) -> list[Value]:
 
 def _overwritten(case: Case, reached: dict[Value, None]) -> Diagnosis | None:
     stopped = case.failure.stopped_at
+    # Batch norm writes its running statistics in a way that autograd does not mind.
     writers = [n for n in case.before(case.node) if n.writes and not n.op.endswith("_norm") and not n.error]
+    last_writer = {memory: node for node in writers for memory in node.writes}
     for needs in [stopped] if stopped else filter(None, map(case.maker, reached)):
         # Where autograd stopped is certain, whereas the tables of what ops keep are not complete.
         kept = _kept_by(needs) + ([*tensors(needs), *needs.outputs] if stopped else [])
         for value in kept:
-            for writer in writers:
-                later = case.order[writer] > case.order.get(needs, -1)
-                if value.memory in writer.writes and (
-                    later
-                    or (writer is needs and value not in needs.outputs and plain(needs) not in _KEEPS_RESULT)
-                ):
-                    return _spoiled(case, value, needs, writer)
+            if value.memory not in last_writer:
+                continue
+            later = [writer for writer in case.after(needs) if value.memory in writer.writes]
+            if later and case.order[later[0]] <= case.order[last_writer[value.memory]]:
+                return _spoiled(case, value, needs, later[0])
+    # `a *= a` keeps an operand, and overwrites it in the same call.
+    if stopped is not None and stopped.writes:
+        return _spoiled(case, stopped.inputs[0], stopped, stopped)
     return None
 
 
@@ -220,7 +230,7 @@ def _spoiled(case: Case, value: Value, needs: Node, writer: Node) -> Diagnosis:
         f"needs {name} as it was, but it has been changed in place",
         advice,
         [
-            Clue(writer.site, f"{writer.op} overwrites {name}"),
+            *op_clues(writer, f"{writer.op} overwrites {name}"),
             Clue(needs.site, f"{needs.op} had kept {name} to compute its gradient"),
         ],
     )
@@ -254,13 +264,15 @@ def missing_gradient(history: History, value: Value) -> Story:
             note, advice = _cut(maker, value)
             return story(note, maker, advice)
         advice = "Make it with `requires_grad=True`, or call `.requires_grad_()` before it is used."
-        return story(f"{name} does not require a gradient", None, advice, _untracked(history, value))
+        clues = [clue for clue in _untracked(history, value) if clue.site is not value.site]
+        return story(f"{name} does not require a gradient", None, advice, clues)
     touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
     filled = [node for node in touched if node.kind is Kind.BACKWARD]
     if maker is not None and not filled:
         advice = (
-            "Autograd keeps gradients only for tensors that no tracked op made. To train it, compute it first and "
-            "then call `.requires_grad_()`, and update it in place. To look at its gradient, call `.retain_grad()`."
+            "Autograd keeps gradients only for tensors that no tracked op made. To train it, compute it "
+            "first, then call `.requires_grad_()`, and update it in place. To look at its gradient, "
+            "call `.retain_grad()`."
         )
         return story(f"{name} is the result of {maker.op}, not a leaf", maker, advice)
     if filled and touched[-1].resets and filled[-1] is (passes or filled)[-1]:
@@ -283,10 +295,10 @@ def _not_reached(history: History, value: Value, backward: Node) -> tuple[list[C
         if not fed_by.isdisjoint(node.inputs):
             fed_by.update(result for result in node.outputs if result.requires_grad and not is_weight(result))
     for result in upstream:
-        node = history.program.producer.get(result)
-        if node and result not in fed_by and not fed_by.isdisjoint(node.inputs):
-            note, advice = _cut(node, result)
-            return [Clue(node.site, note)], advice
+        maker = history.program.producer.get(result)
+        if maker and result not in fed_by and not fed_by.isdisjoint(maker.inputs):
+            note, advice = _cut(maker, result)
+            return [Clue(maker.site, note)], advice
     if len(fed_by) > 1 and (clues := _through_python(history, upstream)):
         return clues, "Python and NumPy numbers have no gradient. Keep tensors throughout."
     root = history.code(roots_of(backward)[0])

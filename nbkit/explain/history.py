@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from nbkit.graph.depend import edges
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.origin import Frame
 from nbkit.graph.program import Program
 
 _LONGEST_EXPRESSION = 28
+_MAKES_TENSOR = re.compile(r"from_numpy|[tT]ensor\(|asarray")
 _SPELLINGS = {
     "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
     "multiply": "mul", "truediv": "div", "itruediv": "div", "idiv": "div", "divide": "div",
@@ -42,7 +45,10 @@ def is_weight(value: Value) -> bool:
 def is_from_outside(value: Value) -> bool:
     """Whether no recorded line made it, so that its site is only where it was first used."""
     live = value.live
-    return live is not None and not (live.created or live.constant or value.declared or value.placeholder)
+    if live is None or live.created or value.declared or live.role == "placeholder":
+        return False
+    # `from_numpy` is seen where it is called, but `torch.Tensor([...])` only once its result is used.
+    return not live.constant or bool(value.name and not _MAKES_TENSOR.search(value.site.source.text))
 
 
 class History:
@@ -114,25 +120,31 @@ class History:
         if value.name:
             return value.name
         node = self.program.producer.get(value)
+        if value.live is not None:
+            return value.live.role
         if node is None or node.kind is not Kind.OP:
-            return value.live.role if value.live else "operand"
+            return _expression(value.site.source) or "operand"
         if node.stack and node.stack[-1].library:
             return f"{node.module or node.op}(...)"
-        return _expression(node) or f"{node.op}(...)"
+        return _expression(node.source) or f"{node.op}(...)"
 
     def code(self, value: Value) -> str:
         return f"`{self.name(value)}`"
 
 
+def has_named_layer(node: Node) -> bool:
+    """A layer that is called where it is made, as in `nn.MSELoss()(a, b)`, has only its class's name."""
+    return node.scope is not None and node.scope.module.path != node.scope.module.kind
+
+
 def title(node: Node) -> str:
     """Such as "`scores` (matmul)"."""
     in_layer = node.module and (node.func is None or (node.stack and node.stack[-1].library))
-    name = node.module if in_layer else node.name
+    name = node.module if in_layer and has_named_layer(node) else node.name
     return f"`{name}` ({node.op})" if name else f"`{node.op}`"
 
 
-def _expression(node: Node) -> str | None:
-    frame = node.source
+def _expression(frame: Frame) -> str | None:
     text = frame.text[slice(*frame.columns)] if frame.columns else ""
     try:
         ast.parse(text, mode="eval")

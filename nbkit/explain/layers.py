@@ -7,8 +7,9 @@ import math
 import torch
 
 from nbkit.explain.case import Case, Diagnosis, Rule, made_here
+from nbkit.explain.families import CONVOLUTIONS
 from nbkit.explain.history import is_weight
-from nbkit.explain.sizes import CONVOLUTIONS, rank_clues, size_clues
+from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.graph.node import Value, shape_text
 from nbkit.graph.ops import RECURRENT
 from nbkit.graph.structure import leaves
@@ -22,7 +23,7 @@ def linear(case: Case) -> Diagnosis | None:
     if shape[-1] == takes:
         return None
     advice = f"The last size of {case.code(given)} must equal the layer's `in_features`."
-    if len(shape) > 2 and all(isinstance(size, int) for size in shape[1:]) and math.prod(shape[1:]) == takes:  # type: ignore[arg-type]
+    if len(shape) > 2 and all(isinstance(size, int) for size in shape[1:]) and math.prod(shape[1:]) == takes:
         advice += f" `.flatten(1)` would give {shape_text((shape[0], takes))}."
     elif len(shape) == 1 and takes == 1:
         advice += " For one feature to a sample, use `.unsqueeze(1)`."
@@ -59,10 +60,10 @@ def convolution(case: Case) -> Diagnosis | None:
             advice += " Its `in_channels` must equal the channels that come in."
         clues = size_clues(case, (given, -space - 1), (weight, 1))
         return Diagnosis(f"takes {_some(takes, 'channel')}, but got {got}", advice, clues, (given, weight))
-    small = [d for d in range(-space, 0) if isinstance(shape[d], int) and shape[d] < kernel[d]]  # type: ignore[operator]
+    small = [d for d in range(-space, 0) if isinstance(shape[d], int) and shape[d] < kernel[d]]
     if small and not transposed and not any(leaves(case.arg(4, "padding", 0), (int, str))):
         return Diagnosis(
-            f"has a kernel of {shape_text(kernel[2:])}, larger than its input of {shape_text(shape[-space:])}",
+            f"has a {shape_text(kernel[2:])} kernel, larger than its {shape_text(shape[-space:])} input",
             "Use padding, a smaller kernel, or fewer layers that shrink the input.",
             size_clues(case, (given, small[0])),
             (given, weight),
@@ -134,6 +135,19 @@ def recurrent(case: Case) -> Diagnosis | None:
     return None
 
 
+def attention(case: Case) -> Diagnosis | None:
+    width = case.arg(3, "embed_dim_to_check")
+    if case.op != "multi_head_attention_forward" or case.shape(case.operands[0])[-1] == width:
+        return None
+    query, weight = case.operands[0], next(value for value in case.operands if is_weight(value))
+    return Diagnosis(
+        f"takes {_some(width, 'feature')}, but got {case.shape(query)[-1]}",
+        f"The last size of {case.code(query)} must equal the layer's `embed_dim`.",
+        size_clues(case, (weight, -1), (query, -1)),
+        (query, weight),
+    )
+
+
 def loss(case: Case) -> Diagnosis | None:
     scores, target = case.tensor_arg(0, "input"), case.tensor_arg(1, "target")
     if not scores or not target:
@@ -154,7 +168,7 @@ def loss(case: Case) -> Diagnosis | None:
         return None
     if a == b and case.op == "cross_entropy" and case.dtype(target).is_floating_point:
         return None
-    advice = f"It takes scores as (batch, classes, ...) and one class number for each sample, here {shape_text(wanted)}."
+    advice = f"For scores of (batch, classes, ...), the targets must be class numbers: {shape_text(wanted)}."
     if len(a) > 2 and b == a[:-1]:
         advice += f" The classes of {case.code(scores)} seem to be last: move them with `.movedim(-1, 1)`."
         return Diagnosis(problem, advice, [*size_clues(case, (scores, -1)), *rank_clues(case, target)])
@@ -183,4 +197,4 @@ def _some(count: object, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-RULES: tuple[Rule, ...] = (linear, convolution, normalisation, recurrent, loss)
+RULES: tuple[Rule, ...] = (linear, convolution, normalisation, recurrent, attention, loss)

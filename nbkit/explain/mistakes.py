@@ -6,20 +6,17 @@ from collections.abc import Iterator, Mapping
 
 from nbkit.explain import optimizers
 from nbkit.explain.case import made_here
+from nbkit.explain.families import BY_ELEMENT, MOVES, RESHAPES
 from nbkit.explain.history import History, is_weight, plain, tensors, title, words
 from nbkit.explain.shapes import clash
-from nbkit.explain.sizes import MOVES, RESHAPES
-from nbkit.explain.story import Clue, Story, row_of
+from nbkit.explain.story import Story, row_of
+from nbkit.explain.unrecorded import op_clues
 from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.origin import Site
 from nbkit.graph.program import Program
 
 _PAIRED_LOSSES = words("mse_loss l1_loss smooth_l1_loss huber_loss")
 _REARRANGES = MOVES | RESHAPES | words("getitem contiguous clone to float double half type_as dropout")
-_BY_ELEMENT = words(
-    """add sub rsub mul div neg square pow abs sqrt log exp sigmoid tanh relu clamp round float to double long
-    int detach clone contiguous gt lt ge le eq ne where minimum maximum softplus"""
-)
 _LAYERS = words("linear matmul mm addmm")
 # What a loss must not be fed -> what it does itself.
 _DONE_TWICE = {
@@ -44,10 +41,11 @@ def find(history: History) -> list[Story]:
     stories = []
     seen: set[Site] = set()
     for node in history.program.nodes:
-        if node.kind is Kind.OP and not node.error and node.site not in seen and node.inputs:
-            if story := _wrong_activation(history, node) or _broadcast(history, node):
-                seen.add(node.site)
-                stories.append(story)
+        if node.kind is not Kind.OP or node.error or node.site in seen or not node.inputs:
+            continue
+        if story := _wrong_activation(history, node) or _broadcast(history, node):
+            seen.add(node.site)
+            stories.append(story)
     stories += [*optimizers.stale_gradients(history), *optimizers.untrained(history)]
     return stories
 
@@ -58,10 +56,10 @@ def _back(history: History, value: Value, through: frozenset[str]) -> Iterator[t
         if (node := history.maker(value)) is None:
             return
         yield node, value
-        alike = [v for v in tensors(node) if through is not _BY_ELEMENT or v.shape == value.shape]
+        alike = [v for v in tensors(node) if through is not BY_ELEMENT or v.shape == value.shape]
         if plain(node) not in through or not alike:
             return
-        value = max(alike, key=lambda operand: operand.requires_grad) if through is _BY_ELEMENT else alike[0]
+        value = max(alike, key=lambda operand: operand.requires_grad) if through is BY_ELEMENT else alike[0]
 
 
 def _wrong_activation(history: History, node: Node) -> Story | None:
@@ -95,9 +93,9 @@ def _wrong_activation(history: History, node: Node) -> Story | None:
         advice = "The classes are dimension 1: use `dim=1`."
     else:
         return None
-    clue = Clue(source.site, f"{source.op} makes its input here")
+    clues = op_clues(source, f"this {source.op} makes its input")
     rows = [row_of(history, value) for value in tensors(node)]
-    return Story(f"Likely mistake in {title(node)}: {problem}", node, rows, [clue], [advice], mark=mark)
+    return Story(f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [advice], mark=mark)
 
 
 def _across_batch(softmax: Node) -> bool:
@@ -118,11 +116,15 @@ def _broadcast(history: History, node: Node) -> Story | None:
     ):
         return None
     size = vector.shape[-1]
+    # A layer with one output is the usual source of a column.
+    layer = history.maker(_shaped(history, column))
+    weights = [value for value in layer.inputs if is_weight(value)][:1] if layer else []
     clues = [
         clue
         for value in (vector, column)
         for clue in made_here(history, _shaped(history, value), f"has shape {shape_text(value.shape)}")
     ]
+    clues += [clue for weight in weights for clue in made_here(history, weight, "gives it one column")]
     return Story(
         f"Likely mistake in {title(node)}: {shape_text(column.shape)} against {shape_text(vector.shape)} "
         f"broadcasts to {shape_text((*vector.shape[:-1], size, size))}",
@@ -130,7 +132,8 @@ def _broadcast(history: History, node: Node) -> Story | None:
         [row_of(history, value) for value in node.inputs[:2]],
         clues,
         [
-            f"Each row of {history.code(column)} meets every element of {history.code(vector)}, not just its own. "
+            f"Each row of {history.code(column)} meets every element of {history.code(vector)}, "
+            "not just its own. "
             "Give them the same shape: `.squeeze(-1)` on the first, or `.unsqueeze(-1)` on the second."
         ],
         mark="broadcasts to every pair",
@@ -142,8 +145,8 @@ def _shaped(history: History, value: Value) -> Value:
 
 
 def _is_accident(history: History, node: Node, column: Value, vector: Value) -> bool:
-    behind_column = list(_back(history, column, _BY_ELEMENT))
-    behind_vector = list(_back(history, vector, _BY_ELEMENT | RESHAPES | {"getitem"}))
+    behind_column = list(_back(history, column, BY_ELEMENT))
+    behind_vector = list(_back(history, vector, BY_ELEMENT | RESHAPES | {"getitem"}))
     # Comparing a tensor with itself is how all pairs are meant to be made.
     memories = {column.memory, *(value.memory for _, value in behind_column)}
     if not memories.isdisjoint([vector.memory, *(value.memory for _, value in behind_vector)]):
@@ -151,10 +154,11 @@ def _is_accident(history: History, node: Node, column: Value, vector: Value) -> 
     start = plain(behind_column[-1][0]) if behind_column else ""
     trained = any(is_weight(v) and v.requires_grad for made, _ in behind_column for v in made.inputs)
     predicted = trained or start in _LAYERS
-    if start in RESHAPES | {"getitem"} and not predicted and _adds_dimension(behind_column[-1][0]):
-        # Someone asked for a column. That is meant, unless they also asked for the other not to be one.
-        if not behind_vector or plain(behind_vector[0][0]) != "squeeze":
-            return False
+    asked_for = start in RESHAPES | {"getitem"} and _adds_dimension(behind_column[-1][0])
+    squeezed = bool(behind_vector) and plain(behind_vector[0][0]) == "squeeze"
+    # A column that someone asked for is meant, unless they also asked for the other not to be one.
+    if asked_for and not predicted and not squeezed:
+        return False
     after = _to_one_number(history, node)
     if after is None:
         return False
@@ -183,6 +187,6 @@ def _to_one_number(history: History, node: Node) -> set[str] | None:
         if op in _PAIRED_LOSSES or (op in ("mean", "sum", "norm") and node.shape == ()):
             return ops
         # A kernel, such as exp(-(a - b) ** 2), is made of all pairs on purpose.
-        if op not in _BY_ELEMENT or op == "exp":
+        if op not in BY_ELEMENT or op == "exp":
             return None
     return None

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
 from nbkit.explain import births as finding
 from nbkit.explain.arithmetic import Sum, backward_sum, forward_sum, number_text
-from nbkit.explain.evidence import Position, Sample, Trouble, aligned, first_bad, readable, writes_infinity
+from nbkit.explain.case import made_here
+from nbkit.explain.divergence import divergence
+from nbkit.explain.evidence import Position, Sample, Trouble, first_bad, readable, writes_infinity
+from nbkit.explain.families import BY_ELEMENT
 from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors, title
-from nbkit.explain.optimizers import optimizer_clues
 from nbkit.explain.origins import summary
-from nbkit.explain.story import Clue, Story, line_of, row_of
+from nbkit.explain.story import Clue, Row, Story, line_of, row_of
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
 
 _PATH = 6
-# How much a weight's products must have grown for the training to count as having diverged.
-_DIVERGED = 1e4
+_SEARCHED = 60
 
 
 def of_first(history: History, births: Sequence[Node]) -> tuple[Story, int] | None:
@@ -35,13 +37,9 @@ def of_value(history: History, births: Sequence[Node], value: Value) -> Story | 
     """Where the trouble in `value` began. None if it only holds the infinities of a mask."""
     path = [] if is_weight(value) else finding.path_back(history, value)
     state = finding.carrier_of(path[0]) if path else value
-    if state is not None and finding.is_state(history, state):
-        if found := finding.behind_state(history, births, state):
-            story = _of_birth(history, *found)
-            later = f"That spoiled {history.code(state)}"
-            later += "." if state is value else f", and through it {history.code(value)}."
-            story.closing = [*story.closing[:-1], later, *story.closing[-1:]]
-            return story
+    if state and finding.is_state(history, state) and (found := finding.behind_state(history, births, state)):
+        further = "" if state is value else f", and through it {history.code(value)}"
+        return _adding(_of_birth(history, *found), f"That spoiled {history.code(state)}{further}.")
     if not path or path[0].kind is not Kind.OP:
         return _of_outsider(history, births, path[0].outputs[0] if path and path[0].outputs else value, path)
     if path[0].trouble is None or not path[0].trouble.born:
@@ -52,12 +50,16 @@ def of_value(history: History, births: Sequence[Node], value: Value) -> Story | 
 def of_gradient(history: History, births: Sequence[Node], value: Value) -> Story:
     name = f"`{history.name(value)}.grad`"
     if found := finding.behind_state(history, births, value):
-        story = _of_birth(history, *found)
-        story.closing = [*story.closing[:-1], f"The backward pass took it to {name}.", *story.closing[-1:]]
-        return story
+        return _adding(_of_birth(history, *found), f"The backward pass took it to {name}.")
     writer = next((n for n in reversed(history.program.nodes) if -value.memory in n.writes), None)
     headline = f"{name} is not finite, but no recorded op was seen to make it so"
     return Story(headline, writer or history.program.producer.get(value), [row_of(history, value)])
+
+
+def _adding(story: Story, fact: str) -> Story:
+    facts, advice = story.closing
+    story.closing = [f"{facts} {fact}".strip(), advice]
+    return story
 
 
 def _only_masks(start: Node, value: Value) -> bool:
@@ -95,6 +97,7 @@ def _forward(history: History, path: Sequence[Node]) -> Story:
     birth, trouble = path[0], path[0].trouble
     what = number_text(trouble.number)
     carrier = finding.carrier_of(birth) or _unseen_carrier(history, birth)
+    clues: list[Clue]
     if birth.kind is Kind.INPUT:
         headline = f"{what} came in with the input {history.code(birth.result)}"
         clues, advice = [], "It was in what was fed, before any op ran. Check the data."
@@ -122,13 +125,13 @@ def _backward(history: History, birth: Node) -> Story:
     facts = "" if birth.trouble else "Its result was finite; the trouble is only in the backward pass."
     if trouble.position:
         bad = trouble.nans + trouble.infinities
-        facts += f" {_elements(bad)} of the gradient {_are(bad)} not finite, the first at {list(trouble.position)}."
+        facts += f" {_elements(bad)} of the gradient {_are(bad)} not finite, {_at(bad, trouble.position)}."
     clues.insert(0, Clue(trouble.backward, "this backward pass asked for that gradient"))
     rows = _rows(history, birth, trouble)
     return Story(headline, birth, rows, clues, [facts.strip(), advice], mark=f"{what} gradient starts here")
 
 
-def _rows(history: History, birth: Node, trouble: Trouble) -> list:  # type: ignore[type-arg]
+def _rows(history: History, birth: Node, trouble: Trouble) -> list[Row]:
     samples = trouble.samples or [None] * len(birth.inputs)
     return [row_of(history, value, _held(sample)) for value, sample in zip(tensors(birth), samples)]
 
@@ -145,11 +148,15 @@ def _held(sample: Sample | None) -> str:
 
 def _count(birth: Node, trouble: Trouble) -> str:
     shape = next((value.shape for value in birth.outputs if value.suspect), ())
-    if not trouble.position or not all(isinstance(size, int) for size in shape):
+    if not trouble.position or set(shape) == {1} or not all(isinstance(size, int) for size in shape):
         return ""
     bad, kind = (trouble.nans, "NaN") if trouble.nans else (trouble.infinities, "infinite")
     total = _elements(math.prod(shape))  # type: ignore[arg-type]
-    return f"{bad} of {total} {_are(bad)} {kind}, {'at' if bad == 1 else 'the first at'} {list(trouble.position)}."
+    return f"{bad} of {total} {_are(bad)} {kind}, {_at(bad, trouble.position)}."
+
+
+def _at(count: int, position: Position) -> str:
+    return f"{'at' if count == 1 else 'the first at'} {list(position)}"
 
 
 def _elements(count: int) -> str:
@@ -198,7 +205,7 @@ def _brought_in(history: History, value: Value) -> tuple[list[Clue], str]:
         return clues, "The weights are spoiled for good: make the model again, and record its training."
     tensor = base.peek()
     where = f" at {list(first_bad(tensor))}" if tensor is not None and finding.trouble_of(base) else ""
-    clues = [] if is_from_outside(base) else [Clue(base.site, f"{history.code(base)} already has it{where}")]
+    clues = [Clue(clue.site, clue.note) for clue in made_here(history, base, f"already has it{where}")]
     return (
         clues,
         "It was in the data before any op ran. Drop or fill in those entries; `.isfinite()` finds them.",
@@ -207,75 +214,31 @@ def _brought_in(history: History, value: Value) -> tuple[list[Clue], str]:
 
 def _causes(history: History, birth: Node, trouble: Trouble, found: Sum) -> tuple[list[Clue], str]:
     """The lines behind the operand at fault. An infinity in it has a story of its own, which comes first."""
-    if found.culprit is None:
+    if (value := found.culprit) is None:
         return [], found.advice
+    at, advice, overflow = _position(birth, trouble, value), found.advice, found.overflow
     clues: list[Clue] = []
-    advice, value, at, overflow = (
-        found.advice,
-        found.culprit,
-        _position(birth, trouble, found.culprit),
-        found.overflow,
-    )
-    earlier = finding.path_back(history, value)[:1] if value.suspect else []
-    if earlier and earlier[0].trouble and earlier[0].trouble.born and earlier[0].kind is Kind.OP:
-        start = earlier[0]
+    start = next(iter(finding.path_back(history, value)), None) if value.suspect else None
+    if start is not None and start.kind is Kind.OP and start.trouble and start.trouble.born:
         first = forward_sum(start, start.trouble)
-        clues.append(
-            Clue(
-                start.site, f"the {number_text(start.trouble.number)} is born here: {first.text or start.op}"
-            )
-        )
+        what = number_text(start.trouble.number)
+        clues.append(Clue(start.site, f"the {what} is born here: {first.text or start.op}"))
         advice, overflow = f"{advice} {first.advice}".strip(), first.overflow
         if first.culprit is not None:
             value, at = first.culprit, _position(start, start.trouble, first.culprit)
-    elif earlier and writes_infinity(earlier[0]):
-        clues.append(Clue(earlier[0].site, "this mask is meant to make infinities, which is fine in itself"))
-        masks = [operand for operand in tensors(earlier[0]) if operand.dtype is torch.bool]
-        value, at = (masks[0], None) if masks else (value, at)
-    if overflow and (diverged := _diverged(history, birth, value)):
-        return [
-            *clues,
-            *diverged,
-        ], "The training diverged: each step overshot by more. Lower the learning rate, or scale the inputs."
+    elif start is not None and writes_infinity(start):
+        clues.append(Clue(start.site, "the mask puts the infinities in, on purpose"))
+        if mask := next((operand for operand in tensors(start) if operand.dtype is torch.bool), None):
+            value, at = mask, None
+    if overflow and (updates := divergence(history, birth, value)):
+        advice = "The training diverged: each step overshot by more. Lower the learning rate."
+        return [*clues, *updates], advice
     return [*clues, *_behind(history, birth, value, at)], advice
 
 
 def _position(node: Node, trouble: Trouble, operand: Value) -> Position | None:
     sample = dict(zip(tensors(node), trouble.samples)).get(operand)
     return sample.position if sample and sample.aligned else None
-
-
-def _diverged(history: History, birth: Node, value: Value) -> list[Clue]:
-    """The update that made the numbers grow, if they were small the first time that this line ran."""
-    weights = {v.memory for v in history.upstream([value, *birth.inputs]) if v.requires_grad and is_weight(v)}
-    known = birth in history.order
-    nodes = (
-        history.before(birth) if known else [n for n in history.program.nodes if n.site.run is birth.site.run]
-    )
-    updates = [
-        node
-        for node in nodes
-        if node.writes and (not weights.isdisjoint(node.writes) if known else node.op == "step")
-        if node.op == "step" or node.repeat
-    ]
-    first = next((node for node in history.before(birth) if node.site is birth.site), None)
-    sizes = [_largest(node) for node in (first, birth) if node]
-    if not updates or (len(sizes) == 2 and sizes[0] and sizes[1] and sizes[1] < _DIVERGED * sizes[0]):
-        return []
-    note = "these updates made the numbers grow"
-    if len(sizes) == 2 and all(sizes):
-        note += f", from {sizes[0]:.3g} on the first pass to {sizes[1]:.3g}"
-    return [*optimizer_clues(updates[-1]), Clue(updates[-1].site, note)]
-
-
-def _largest(node: Node) -> float | None:
-    """The largest magnitude among the operands, where that is known."""
-    if node.trouble is not None:
-        return max((max(-s.low, s.high) for s in node.trouble.samples if s), default=None)
-    held = [v.peek() for v in tensors(node) if not is_weight(v) and v.dtype and v.dtype.is_floating_point]
-    return max(
-        (t.abs().max().item() for t in held if t is not None and readable(t) and t.numel()), default=None
-    )
 
 
 def _behind(history: History, birth: Node, value: Value, at: Position | None) -> list[Clue]:
@@ -287,34 +250,22 @@ def _behind(history: History, birth: Node, value: Value, at: Position | None) ->
 
     clues: dict[tuple[str, int], Clue] = {}
     positions = {value: at}
-    for earlier in history.upstream([value], is_plain):
+    for earlier in islice(history.upstream([value], is_plain), _SEARCHED):
         position, node = positions.get(earlier), history.maker(earlier)
-        if node is not None and position is not None and is_plain(earlier) and not is_view(node):
-            positions.update(
-                {v: position for v in tensors(node) if v.shape == earlier.shape and _by_element(node)}
-            )
+        if node is not None and plain(node) in BY_ELEMENT:
+            positions.update({v: position for v in tensors(node) if v.shape == earlier.shape})
         line = line_of(earlier.site.source)
         if line not in clues and line != line_of(birth.source) and not is_from_outside(earlier):
-            clues[line] = Clue(
-                earlier.site,
-                _contents(history, earlier, position),
-                obvious=earlier is value and value in birth.inputs,
-            )
-        if len(clues) > 20:
-            break
+            note = _contents(history, earlier, position)
+            clues[line] = Clue(earlier.site, note, obvious=earlier in birth.inputs)
     found = list(clues.values())
     # The nearest lines made the number, and the farthest is where the data came from.
     return found if len(found) < 4 else [*found[:2], found[-1], *found[2:-1]]
 
 
-def _by_element(node: Node) -> bool:
-    return all(
-        aligned(value.shape, node.shape or (), (0,) * len(node.shape or ())) is not None
-        for value in tensors(node)
-    ) and plain(node) not in ("matmul", "mm", "bmm", "sort", "flip", "roll", "getitem")
-
-
 def _contents(history: History, value: Value, at: Position | None) -> str:
+    if (node := history.maker(value)) is not None and node.writes:
+        return f"{history.code(value)} is changed in place"
     tensor = None if is_weight(value) else value.peek()
     if tensor is None or not readable(tensor):
         return f"{history.code(value)} is made here"

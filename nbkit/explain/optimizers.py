@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from enum import Enum, auto
 
@@ -10,11 +9,9 @@ import torch
 
 from nbkit.explain.history import History, is_from_outside, plain, words
 from nbkit.explain.story import Clue, Story, row_of
+from nbkit.explain.unrecorded import made_at, number_clues
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Site
-
-# Making an optimizer is no node, but it is where the learning rate and the parameters were chosen.
-made_at: weakref.WeakKeyDictionary[torch.optim.Optimizer, Site] = weakref.WeakKeyDictionary()
 
 _CLEARS = words("zero fill copy set_data setitem _foreach_zero")
 _UPDATES = words("sub add set_data copy addcdiv")
@@ -27,17 +24,17 @@ class _Gradient(Enum):
     WIPED = auto()  # cleared before anything used it
 
 
-def optimizer_clues(step: Node) -> list[Clue]:
-    optimizer = step.args[0] if step.op == "step" else None
-    if not isinstance(optimizer, torch.optim.Optimizer) or optimizer not in made_at:
+def rate_clues(step: Node) -> list[Clue]:
+    """Where the learning rate of this step's optimizer was chosen."""
+    if (site := _optimizer_site(step)) is None:
         return []
-    rate = optimizer.defaults.get("lr")
-    return [
-        Clue(
-            made_at[optimizer],
-            f"the learning rate is {rate:g}" if isinstance(rate, (int, float)) else "the optimizer",
-        )
-    ]
+    rate = step.args[0].defaults.get("lr")
+    return [Clue(site, f"the learning rate is {rate}"), *number_clues(rate, site)]
+
+
+def _optimizer_site(step: Node) -> Site | None:
+    optimizer = step.args[0] if step.op == "step" else None
+    return made_at.get(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else None
 
 
 def _is_step(node: Node) -> bool:
@@ -50,78 +47,74 @@ def _clears(node: Node) -> bool:
     return node.resets or node.opaque or decays or plain(node) in _CLEARS
 
 
-def stale_gradients(history: History) -> Iterator[Story]:
+def stale_gradients(history: History) -> list[Story]:
     """Follow each gradient through the backward passes, updates and clearings."""
-    states: dict[int, _Gradient] = {}
-    last: dict[tuple[int, _Gradient], Node] = {}
-    reported: set[Site] = set()
-    effective: set[int] = set()
-
-    def enter(memory: int, state: _Gradient, node: Node) -> None:
-        states[memory], last[memory, state] = state, node
-
+    ledger = _Ledger()
     for node in history.program.nodes:
-        if not node.writes or node.error:
-            continue
+        if node.writes and not node.error:
+            ledger.note_gradients(node)
+            ledger.note_update(node)
+    if not ledger.stories and any(node.op == "placeholder" for node in history.program.nodes):
+        ledger.note_next_run()
+    return list(ledger.stories.values())
+
+
+class _Ledger:
+    """What has become of the gradient of each memory."""
+
+    def __init__(self) -> None:
+        self.stories: dict[Site, Story] = {}
+        self._states: dict[int, _Gradient] = {}
+        # The node that last put each gradient into each state.
+        self._last: dict[tuple[int, _Gradient], Node] = {}
+        self._ever_cleared: set[int] = set()
+
+    def note_gradients(self, node: Node) -> None:
         for memory in (-memory for memory in node.writes if memory < 0):
-            state = states.get(memory)
+            state = self._states.get(memory)
             if node.kind is Kind.BACKWARD:
-                stale = state in (_Gradient.USED, _Gradient.PILED)
                 if state is not _Gradient.PILED:
-                    enter(memory, _Gradient.PILED if stale else _Gradient.FRESH, node)
-            elif _clears(node) and state is _Gradient.FRESH and not node.opaque:
-                enter(memory, _Gradient.WIPED, node)
-            elif _clears(node) and state is not _Gradient.WIPED:
-                states.pop(memory, None)
+                    self._enter(memory, _Gradient.PILED if state is _Gradient.USED else _Gradient.FRESH, node)
+            elif _clears(node):
+                self._ever_cleared.add(memory)
+                if state is _Gradient.FRESH and node.resets:
+                    self._enter(memory, _Gradient.WIPED, node)
+                elif state is not _Gradient.WIPED:
+                    self._states.pop(memory, None)
+
+    def note_update(self, node: Node) -> None:
         by_hand = node.kind is Kind.OP and plain(node) in _UPDATES
-        held = [memory for memory in node.writes if memory in states] if by_hand or _is_step(node) else []
-        for memory in held:
-            # Code that only nudges a weight between two passes is no second update.
-            repeated = not by_hand or last.get((memory, _Gradient.USED), node).source == node.source
-            if states[memory] is _Gradient.PILED and repeated:
-                backward = last[memory, _Gradient.PILED]
-                if backward.site not in reported:
-                    reported.add(backward.site)
-                    yield _piled(
-                        backward, last[memory, _Gradient.USED], "the update before it had already used them"
-                    )
-            if states[memory] is not _Gradient.WIPED:
-                effective.add(memory)
-                enter(memory, _Gradient.USED, node)
-        if held and _is_step(node) and effective.isdisjoint(held):
-            wiped = last[held[0], _Gradient.WIPED]
-            if wiped.site not in reported:
-                reported.add(wiped.site)
-                yield _wiped(wiped, last[held[0], _Gradient.FRESH], node)
-    if not reported:
-        yield from _piles_when_run(history, states, last)
-
-
-def _piles_when_run(
-    history: History, states: dict[int, _Gradient], last: dict[tuple[int, _Gradient], Node]
-) -> Iterator[Story]:
-    """A step built on placeholders is recorded once, to be run many times."""
-    nodes = history.program.nodes
-    if not any(node.op == "placeholder" for node in nodes):
-        return
-    cleared = {
-        -memory for node in nodes if node.kind is not Kind.BACKWARD for memory in node.writes if _clears(node)
-    }
-    for memory, state in states.items():
-        update = last.get((memory, _Gradient.USED))
-        if (
-            state is _Gradient.USED
-            and memory not in cleared
-            and update
-            and update.deferred
-            and _is_step(update)
-        ):
-            yield _piled(
-                last[memory, _Gradient.FRESH],
-                update,
-                "each run of the graph uses them, and leaves them there",
-            )
+        if not by_hand and not _is_step(node):
             return
+        held = [memory for memory in node.writes if memory in self._states]
+        for memory in held:
+            earlier = self._last.get((memory, _Gradient.USED), node)
+            # Code that only nudges a weight between two passes is no second update.
+            repeated = earlier.source == node.source or (_is_step(node) and _is_step(earlier))
+            if self._states[memory] is _Gradient.PILED and repeated:
+                backward = self._last[memory, _Gradient.PILED]
+                self._report(_piled(backward, earlier, "the update before it had already used them"))
+            if self._states[memory] is not _Gradient.WIPED:
+                self._enter(memory, _Gradient.USED, node)
+        # One step with no gradients can be a batch that was skipped on purpose, but not the first.
+        if held and not by_hand and not any((memory, _Gradient.USED) in self._last for memory in held):
+            clearing, backward = (self._last[held[0], state] for state in (_Gradient.WIPED, _Gradient.FRESH))
+            self._report(_wiped(clearing, backward, node))
+
+    def note_next_run(self) -> None:
+        """A step built on placeholders is recorded once, to be run many times."""
+        for memory, state in self._states.items():
+            update = self._last[memory, state]
+            if state is _Gradient.USED and update.deferred and memory not in self._ever_cleared:
+                note = "each run of the graph uses them, and leaves them there"
+                self._report(_piled(self._last[memory, _Gradient.FRESH], update, note))
+
+    def _enter(self, memory: int, state: _Gradient, node: Node) -> None:
+        self._states[memory], self._last[memory, state] = state, node
+
+    def _report(self, story: Story) -> None:
+        assert story.node is not None
+        self.stories.setdefault(story.node.site, story)
 
 
 def _piled(backward: Node, update: Node, note: str) -> Story:
@@ -150,51 +143,47 @@ def _wiped(clearing: Node, backward: Node, step: Node) -> Story:
 
 def untrained(history: History) -> Iterator[Story]:
     """Parameters that get gradients, while an optimizer steps without them."""
-    nodes = history.program.nodes
-    steps = [node for node in nodes if _is_step(node)]
+    step = next(filter(_is_step, reversed(history.program.nodes)), None)
     # An optimizer of other tensors, such as an image, is not meant to train the model.
-    steps = [step for step in steps[-8:] if any(map(_is_parameter, step.touches))]
-    if not steps:
+    if step is None or not any(map(_is_parameter, step.touches)) or not (left := _left_out(history, step)):
         return
-    parameters = {v.memory: v for node in nodes for v in node.inputs if _is_parameter(v)}
-    backward = next(
-        (node for node in reversed(history.before(steps[-1])) if node.kind is Kind.BACKWARD), None
-    )
-    reached = [parameters[-m] for m in backward.writes if -m in parameters] if backward else []
-    # Weights that were loaded, or are updated in another way, are someone's deliberate business.
-    everything = (*(history.program.startup.nodes if history.program.startup else ()), *nodes)
-    managed = {memory for node in everything if _manages(node) for memory in node.writes}
-    held = {id(p) for optimizer in made_at for group in optimizer.param_groups for p in group["params"]}
-    left = [v for v in reached if v.memory not in managed and v.live and id(v.live.get()) not in held]
-    if (
-        not left
-        or any(map(is_from_outside, left)) != any(map(is_from_outside, steps[-1].touches))
-        and is_from_outside(left[0])
-    ):
-        return
-    left.sort(key=lambda value: value.memory)
     others = f" and {len(left) - 1} more" if len(left) > 1 else ""
-    optimizer = [
-        Clue(clue.site, "the optimizer gets its parameters here") for clue in optimizer_clues(steps[-1])
-    ]
+    site = _optimizer_site(step)
+    advice = (
+        "An optimizer updates only the parameters that it was given. Make it after the model is complete, "
+        "and keep layers in `nn.ModuleList`, not a plain list. "
+        "To freeze a layer on purpose, use `.requires_grad_(False)`."
+    )
     yield Story(
         f"Likely mistake: the optimizer never updates {history.code(left[0])}{others}",
-        steps[-1],
+        step,
         [row_of(history, value) for value in left],
-        [
-            *optimizer,
-            *(
-                Clue(value.site, "made here", obvious=True)
-                for value in left[:1]
-                if not is_from_outside(value)
-            ),
-        ],
-        [
-            "An optimizer updates only the parameters that it was given. Make it after the model is complete, and "
-            "keep layers in `nn.ModuleList`, not a plain list. To freeze a layer, use `.requires_grad_(False)`."
-        ],
+        [Clue(site, "the optimizer gets its parameters here")] if site else [],
+        [advice],
         mark="misses some parameters",
     )
+
+
+def _left_out(history: History, step: Node) -> list[Value]:
+    program = history.program
+    backward = next((node for node in reversed(history.before(step)) if node.kind is Kind.BACKWARD), None)
+    if backward is None:
+        return []
+    parameters = {v.memory: v for node in program.nodes for v in node.inputs if _is_parameter(v)}
+    reached = [parameters[-memory] for memory in sorted(backward.writes)[::-1] if -memory in parameters]
+    # Weights that were loaded, or are updated in another way, are left alone on purpose.
+    nodes = (*(program.startup.nodes if program.startup else ()), *program.nodes)
+    managed = {memory for node in nodes if _manages(node) for memory in node.writes}
+    optimizers = [made for made in made_at if isinstance(made, torch.optim.Optimizer)]
+    held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    # A model from before the recording may be pretrained, or have an optimizer that has not been seen.
+    return [
+        value
+        for value in reached
+        if value.memory not in managed
+        and not is_from_outside(value)
+        and not (value.live and id(value.live.get()) in held)
+    ]
 
 
 def _is_parameter(value: Value) -> bool:
@@ -202,4 +191,6 @@ def _is_parameter(value: Value) -> bool:
 
 
 def _manages(node: Node) -> bool:
-    return _is_step(node) or (node.kind is Kind.OP and plain(node) in _UPDATES | {"lerp", "mul"})
+    # Some initialisers end by scaling and shifting, but not by another tensor.
+    loads = plain(node) in ("copy", "set_data")
+    return _is_step(node) or loads or (node.kind is Kind.OP and len(node.inputs) > 1 and node.op != "to")

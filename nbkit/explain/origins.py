@@ -41,12 +41,12 @@ def of_value(history: History, value: Value) -> Story:
         headline += f", {summary(tensor)}"
     elif value.examples is not None and value.kept is None:
         headline += ", not computed"
-    remarks = ["Its infinities come from a mask, and do no harm so far." if value.suspect else ""]
+    remarks = ["Its infinities come from a mask that the code spells out." if value.suspect else ""]
     if is_from_outside(value):
         remarks.append("No recorded line made it. This is where it was first used.")
     behind = list(history.upstream([value]))[1:]
-    starts = [history.name(v) for v in behind if v.name and (not (n := history.maker(v)) or not tensors(n))]
-    if starts := list(dict.fromkeys(starts)):
+    names = (v.name for v in behind if not _is_computed(history, v))
+    if starts := [name for name in dict.fromkeys(names) if name and name != value.name]:
         more = f" and {len(starts) - _LISTED} more" if len(starts) > _LISTED else ""
         remarks.append(f"It is computed from {', '.join(f'`{name}`' for name in starts[:_LISTED])}{more}.")
     writers = [n for n in history.after(node) if value.memory in n.writes and not n.error] if node else []
@@ -62,6 +62,11 @@ def of_value(history: History, value: Value) -> Story:
         clues = [clue for clue in clues if line_of(clue.site.source) != line_of(value.site.source)]
     rows = [row_of(history, operand) for operand in tensors(node)] if node and not is_weight(value) else []
     return Story(headline, node, rows, clues[:4], remarks)
+
+
+def _is_computed(history: History, value: Value) -> bool:
+    node = history.maker(value)
+    return node is not None and bool(tensors(node))
 
 
 def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Story, bool]:
@@ -82,7 +87,7 @@ def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -
         and not gradient.any()
         and (flat := flat_op(history, value, passes[-1]))
     ):
-        advice = f"`{flat.op}` is flat almost everywhere, so the gradient through it is zero. Use a smooth function."
+        advice = f"`{flat.op}` is flat almost everywhere, so its gradient is zero. Use a smooth function."
         return Story(headline, flat, rows, [Clue(passes[-1].site, "the backward pass")], [advice]), True
     remark = f"It is the sum over {len(passes)} backward passes, since nothing cleared it in between."
     return Story(headline, passes[-1], rows, (), [remark if len(passes) > 1 else ""]), False

@@ -88,7 +88,7 @@ class Report:
             from nbkit import draw
 
             drawn = self._sketch
-            return draw.neighbourhood(drawn.program, drawn.node, drawn.marks, drawn.shapes)
+            return draw.neighbourhood(drawn.program, drawn.node, drawn.marks, drawn.shapes or None)
         except Exception as error:
             warnings.warn(f"nbkit could not draw the report's picture: {error!r}", stacklevel=1)
             return ""

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from itertools import combinations
-from typing import Any
 
 from nbkit.explain.case import Case, Diagnosis, Rule
+from nbkit.explain.families import MOVES
 from nbkit.explain.history import plain, words
-from nbkit.explain.sizes import MOVES, rank_clues, size_clues
+from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Shape, Value, shape_text
 from nbkit.graph.structure import leaves
 
 BROADCASTS = words(
-    """add sub rsub mul div rdiv pow remainder fmod floor_divide floordiv mod maximum minimum eq ne lt le gt ge
-    and or xor iand ior logical_and logical_or where masked_fill lerp addcmul addcdiv atan2 hypot isclose
+    """add sub rsub mul div rdiv pow remainder fmod floor_divide floordiv mod maximum minimum eq ne lt le
+    gt ge and or xor iand ior logical_and logical_or where masked_fill lerp addcmul addcdiv atan2 hypot isclose
     copy mse_loss l1_loss smooth_l1_loss huber_loss kl_div cosine_similarity broadcast_tensors"""
 )
 _TAKES_DIM = words(
@@ -61,7 +61,7 @@ def product(case: Case) -> Diagnosis | None:
         return Diagnosis(problem, advice, size_clues(case, (left, -1), (right, inner)))
     dim = clash(a[:-2], b[:-2]) or (-1 if case.op == "bmm" and a[0] != b[0] else None)
     if dim is not None:
-        advice = f"The sizes before the last two are batch sizes, and must agree: {a[dim - 2]} is not {b[dim - 2]}."
+        advice = f"The sizes before the last two must agree: {a[dim - 2]} is not {b[dim - 2]}."
         return Diagnosis(problem, advice, size_clues(case, (left, dim - 2), (right, dim - 2)))
     return None
 
@@ -82,8 +82,9 @@ def einsum(case: Case) -> Diagnosis | None:
             other, other_dim = seen.setdefault(letter, (value, dim))
             size = case.shape(other)[other_dim]
             if clash((size,), (shape[dim],)):
+                first, second = f"{size} in {case.code(other)}", f"{shape[dim]} in {case.code(value)}"
                 return Diagnosis(
-                    f"has two sizes for `{letter}`: {size} in {case.code(other)} and {shape[dim]} in {case.code(value)}",
+                    f"has two sizes for `{letter}`: {first} and {second}",
                     "A letter must stand for the same size wherever it appears.",
                     size_clues(case, (other, other_dim), (value, dim)),
                 )
@@ -97,7 +98,8 @@ def broadcast(case: Case) -> Diagnosis | None:
         a, b = case.shape(first), case.shape(second)
         if (dim := clash(a, b)) is None:
             continue
-        advice = f"Shapes are lined up from the right, and each pair of sizes must be equal or have a 1: {a[dim]} meets {b[dim]}."
+        advice = "Shapes are lined up from the right, and two sizes that meet must be equal unless one is 1."
+        advice += f" Here {a[dim]} meets {b[dim]}."
         short, long = sorted((first, second), key=lambda value: len(case.shape(value)))
         missing = len(case.shape(long)) - len(case.shape(short))
         clues = size_clues(case, (first, dim), (second, dim))
@@ -151,7 +153,7 @@ def reshape(case: Case) -> Diagnosis | None:
         case.failure.operands.get(size, size.label) if isinstance(size, Value) else size
         for size in leaves((case.node.args[1:], case.node.kwargs), (int, Value))
     ]
-    shape: Any = case.shape(value)
+    shape = case.shape(value)
     problem = f"cannot turn {case.text(value)} into {shape_text(tuple(wanted))}"
     if all(isinstance(size, int) for size in (*shape, *wanted)) and wanted.count(-1) < 2:
         have, need = math.prod(shape), math.prod(size for size in wanted if size != -1)
@@ -159,22 +161,17 @@ def reshape(case: Case) -> Diagnosis | None:
             needs = f"a multiple of {need}" if -1 in wanted else need
             advice = f"{case.code(value)} has {have} elements, and that shape needs {needs}."
             dims = [dim for dim, size in enumerate(shape) if size not in wanted] or [-1]
-            return Diagnosis(problem, advice, size_clues(case, *((value, dim) for dim in dims)))
+            clues = size_clues(case, *((value, dim) for dim in dims))
+            return Diagnosis(problem, advice, sorted(clues, key=lambda clue: clue.obvious))
     tensor = case.real(value)
-    if (
-        case.op == "view"
-        and wanted
-        and (value.contiguous is False or tensor is not None)
-        and wanted.count(-1) < 2
-    ):
-        if tensor is not None and tensor.is_contiguous():
-            return None
-        return Diagnosis(
-            f"{problem}, because its elements are not in order in memory",
-            "`view` never copies. Use `.reshape(...)`, which copies when it has to, or `.contiguous()` first.",
-            _reordered(case, value),
-        )
-    return None
+    out_of_order = value.contiguous is False if tensor is None else not tensor.is_contiguous()
+    if case.op != "view" or not out_of_order or not wanted or wanted.count(-1) > 1:
+        return None
+    return Diagnosis(
+        f"{problem}: its elements are not in order in memory",
+        "`view` never copies. Use `.reshape(...)`, which copies when it has to, or `.contiguous()` first.",
+        _reordered(case, value),
+    )
 
 
 def _reordered(case: Case, value: Value) -> list[Clue]:

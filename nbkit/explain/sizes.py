@@ -5,13 +5,12 @@ from __future__ import annotations
 from itertools import zip_longest
 
 from nbkit.explain.case import Case, made_here
-from nbkit.explain.history import History, is_weight, plain, tensors, words
+from nbkit.explain.families import CONVOLUTIONS, MOVES, RESHAPES
+from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors, words
 from nbkit.explain.story import Clue
+from nbkit.explain.unrecorded import number_clues, op_clues
 from nbkit.graph.node import Node, Value, shape_text
 
-MOVES = words("transpose permute t T mT swapaxes swapdims movedim moveaxis")
-RESHAPES = words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
-CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _FEATURES_LAST = words("linear embedding matmul mm bmm lstm gru rnn_tanh rnn_relu")
 
 
@@ -23,17 +22,13 @@ def size_clues(case: Case, *sizes: tuple[Value, int]) -> list[Clue]:
 
 def rank_clues(case: Case, *values: Value) -> list[Clue]:
     """Where each operand got its number of dimensions."""
-    clues = []
-    for value in values:
-        rank = len(value.shape)
-        clues += case.entered(
-            value, lambda v, rank=rank: len(v.shape) == rank and not is_weight(v), _has(rank)
-        )  # type: ignore[misc]
-    return clues
+    return [clue for value in values for clue in _rank_clues(case, value)]
 
 
-def _has(rank: int) -> str:
-    return f"has {rank} dimension{'' if rank == 1 else 's'} from here on"
+def _rank_clues(case: Case, value: Value) -> list[Clue]:
+    rank = len(value.shape)
+    has = f"has {rank} dimension{'' if rank == 1 else 's'} from here on"
+    return case.entered(value, lambda other: len(other.shape) == rank and not is_weight(other), has)
 
 
 def _trail(history: History, value: Value, dim: int) -> list[Clue]:
@@ -44,11 +39,13 @@ def _trail(history: History, value: Value, dim: int) -> list[Clue]:
         passed = _passed_on(node, value, dim)
         operand, earlier = passed or (tensors(node)[0], dim)
         if passed is None or (earlier != dim and plain(node) in MOVES | RESHAPES):
-            changes.append(Clue(node.site, _change(node, value)))
+            changes += op_clues(node, _change(node, value))
         if passed is None and (len(operand.shape) != len(value.shape) or plain(node) in RESHAPES):
             return changes + _last_layer(history, operand)
         value, dim = operand, earlier
     start = made_here(history, value, f"is made with shape {shape_text(value.shape)}")
+    if not is_from_outside(value):
+        start += number_clues(value.shape[dim], value.site)
     return changes[:1] + start + changes[1:]
 
 

@@ -18,7 +18,6 @@ from nbkit.graph.structure import replace
 # How many nodes are kept on each side of the blamed one.
 _REACH = 1500
 _HARMLESS = (int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
-_CONTAINERS = (tuple, list, dict, slice)
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class _Copier:
             return {key: self.item(inner) for key, inner in item.items()}
         if isinstance(item, slice):
             return slice(*self.item((item.start, item.stop, item.step)))
-        if isinstance(item, _CONTAINERS) and not isinstance(item, Built):
+        if isinstance(item, (tuple, list)) and not isinstance(item, Built):
             return (list if isinstance(item, list) else tuple)(map(self.item, item))
         # An optimizer, a module or a function would keep its tensors alive. A listing needs only its name.
         return SimpleNamespace(__name__=getattr(item, "__name__", type(item).__name__))

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from nbkit.explain.history import History, is_from_outside
+from nbkit.explain.history import History, has_named_layer, is_from_outside
 from nbkit.graph.node import Node, Value, type_text
 from nbkit.graph.origin import Frame, Site
 
@@ -87,12 +87,13 @@ def _distinct(story: Story) -> list[Clue]:
     found: dict[tuple[str, int], Clue] = {}
     for clue in story.clues:
         line = line_of(clue.site.source)
-        if line not in found or found[line].obvious:
-            found[line] = found.get(line, clue) if clue.obvious else clue
-    return [
-        Clue(clue.site, "") if clue.obvious and line in shown else clue  # still has a claim to be quoted
-        for line, clue in found.items()
-    ]
+        known = found.get(line)
+        if known is None or (known.obvious and not clue.obvious):
+            found[line] = clue
+        elif not clue.obvious and clue.note != known.note and ";" not in known.note:
+            found[line] = Clue(known.site, f"{known.note}; {clue.note}")
+    # An obvious clue with no note is not printed, but still has its claim to be quoted.
+    return [Clue(clue.site, "") if clue.obvious and line in shown else clue for line, clue in found.items()]
 
 
 class _Page:
@@ -191,7 +192,7 @@ def _carets(frame: Frame) -> str:
 
 def _context(node: Node) -> str:
     parts = []
-    if node.scope is not None and node.stack and node.stack[-1].library:
+    if node.scope is not None and has_named_layer(node) and node.stack and node.stack[-1].library:
         parts.append(f"inside `{node.scope.module.path}` ({node.scope.module.kind})")
     loops = [(frame, line) for frame in node.stack for line in frame.loops]
     if loops:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from nbkit.explain import unrecorded
 from nbkit.notebook import compat
 from nbkit.record import modes, sources, workspaces
 
@@ -25,7 +26,7 @@ class Cells:
         sources.notebook.runner = compat.cell_runner(self.shell)
         sources.notebook.variables = self.shell.user_ns
         # `%load_ext` is itself in a cell, whose next line may turn recording on.
-        history = self.shell.history_manager.input_hist_raw
+        history = unrecorded.cells = self.shell.history_manager.input_hist_raw
         self.number = len(history) - 1 or None
         modes.begin_cell(history[-1], self.number)
 
@@ -33,6 +34,7 @@ class Cells:
         self.shell.events.unregister("pre_run_cell", self.before)
         self.shell.events.unregister("post_run_cell", self.after)
         modes.leave_notebook()
+        unrecorded.cells = ()
         vars(sources.notebook).update(vars(sources.Notebook()))
 
     def before(self, info: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from nbkit import compat
+from nbkit.explain.unrecorded import made_at
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
@@ -37,9 +38,17 @@ def install(patches: Patches) -> None:
     patches.set(Module, "__call__", _calling(Module.__call__))
     patches.set(Module, "__setattr__", _assigning(Module.__setattr__))
     patches.set(Module, "training", property(_read_training, _write_training))
+    patches.wrap(Module, "__init__", _construct)
     patches.wrap(Module, "register_buffer", _register_buffer)
     patches.wrap(Module, "train", _train)
     patches.wrap(Module, compat.MODULE_CONVERSION, _convert)
+
+
+def _construct(recorder: Recorder, place: Place, original: Any, module: Module, /, *a: Any, **k: Any) -> None:
+    """A layer with no weights makes no node, but a report may have to point at its constructor."""
+    original(module, *a, **k)
+    if type(module).__module__.startswith("torch.nn"):
+        made_at[module] = place
 
 
 def _calling(original: Any) -> Any:
@@ -58,7 +67,7 @@ def _calling(original: Any) -> Any:
             _refuse_lazy(module, place)
         # Ops inside need to walk the stack only as far as this frame.
         stack.stop, stack.base = sys._getframe(), place
-        stack.scope = Scope(info, stack.scope, place, module.__dict__["training"])
+        stack.scope = Scope(info, stack.scope, place, flag_of(module))
         try:
             result = original(module, *args, **kwargs)
         except Exception as error:
@@ -71,6 +80,13 @@ def _calling(original: Any) -> Any:
         return result
 
     return call
+
+
+def flag_of(module: Module) -> bool:
+    try:
+        return module.__dict__["training"]
+    except KeyError:
+        return module.training
 
 
 def _meet(recorder: Recorder, module: Module) -> ModuleInfo:
@@ -223,6 +239,7 @@ def _train(recorder: Recorder, place: Place, original: Any, module: Module, mode
 
 def _read_training(module: Module) -> bool:
     if "training" not in module.__dict__:
+        # Python goes on to `__getattr__`, which is where a scripted module keeps it.
         raise AttributeError("training")
     training = module.__dict__["training"]
     recorder = active()
@@ -240,7 +257,10 @@ def _read_training(module: Module) -> bool:
 
 
 def _write_training(module: Module, training: bool) -> None:
+    recorder = active() if "training" in module.__dict__ else None
     module.__dict__["training"] = training
+    if recorder is not None and not (place := recorder.place()).hidden:
+        recorder.effect(Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, place)
 
 
 def _convert(

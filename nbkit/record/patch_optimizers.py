@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit import compat
-from nbkit.explain.optimizers import made_at
+from nbkit.explain.unrecorded import made_at
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op

@@ -1,0 +1,89 @@
+"""Lines that make no node, and can still be the cause: `nn.ReLU(inplace=True)`, or `classes = 2`."""
+
+from __future__ import annotations
+
+import ast
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbkit.explain.story import Clue
+from nbkit.graph.node import Node
+from nbkit.graph.origin import Frame, Run, Site
+
+# Where each optimizer and each of torch's own layers was constructed. The recorder fills it in.
+made_at: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
+# The source of each cell, by its number. The notebook layer hands it over; a script has none.
+cells: Sequence[str] = ()
+
+_CELLS_SEARCHED = 200
+
+
+def op_clues(node: Node, note: str) -> list[Clue]:
+    """A clue for an op. If one of torch's layers ran it, the line to change is that layer's constructor."""
+    in_layer = node.scope is not None and node.stack and node.stack[-1].library
+    layer = node.scope.module.get() if node.scope and in_layer else None
+    if layer is None or not type(layer).__module__.startswith("torch.nn") or layer not in made_at:
+        return [Clue(node.site, note)]
+    return [Clue(made_at[layer], note), Clue(node.site, f"`{node.module}` is called here", obvious=True)]
+
+
+def assignment_clues(name: str | None, site: Site, note: str) -> list[Clue]:
+    """The notebook line that last assigned a variable before `site`, and for a loop, what it runs over."""
+    if name is None or (found := _assignment(name, site)) is None:
+        return []
+    where, statement = found
+    if isinstance(statement, ast.For):
+        names = (node.id for node in ast.walk(statement.iter) if isinstance(node, ast.Name))
+        source = next(filter(None, (_assignment(other, where) for other in names)), None)
+        return [Clue(source[0] if source else where, f"`{name}` is one of the items from here")]
+    return [Clue(where, note)]
+
+
+def number_clues(number: Any, site: Site) -> list[Clue]:
+    """The line `hidden = 64`, if the code at `site` mentions `hidden` and the number in question is 64."""
+    texts = [frame.text for frame in reversed(site.frames) if not frame.library]
+    for name in dict.fromkeys(re.findall(r"(?<![\w.])[A-Za-z_]\w*\b(?![(.=])", " ".join(texts))):
+        if found := _assignment(name, site):
+            value = getattr(found[1], "value", None)
+            if isinstance(value, ast.Constant) and value.value == number:
+                return [Clue(found[0], f"the {number!r} is chosen here")]
+    return []
+
+
+def _assignment(name: str, site: Site) -> tuple[Site, ast.Assign | ast.For] | None:
+    use = next((frame for frame in site.frames if frame.cell is not None), None)
+    if use is None or use.cell is None or use.cell >= len(cells):
+        return None
+    for number in range(use.cell, max(use.cell - _CELLS_SEARCHED, 0), -1):
+        if name not in cells[number]:
+            continue
+        lines = cells[number].splitlines()
+        for statement in reversed(list(_statements(lines))):
+            frame = Frame("", statement.lineno, lines[statement.lineno - 1], number)
+            earlier = number < use.cell or frame.line < use.line
+            if earlier and name in _targets(statement):
+                return Site((frame,), Run(number)), statement
+    return None
+
+
+def _statements(lines: list[str]) -> Iterator[ast.Assign | ast.For]:
+    """The assignments and loops of a cell, outside its functions and classes."""
+    python = ["" if line.startswith(("%", "!")) else line for line in lines]
+    try:
+        todo: list[Any] = ast.parse("\n".join(python)).body[::-1]
+    except SyntaxError:
+        return
+    while todo:
+        statement = todo.pop()
+        if isinstance(statement, (ast.Assign, ast.For)):
+            yield statement
+        if isinstance(statement, (ast.For, ast.While, ast.If, ast.With)):
+            todo += [*statement.body, *getattr(statement, "orelse", ())][::-1]
+
+
+def _targets(statement: ast.Assign | ast.For) -> set[str]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    names = (node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
