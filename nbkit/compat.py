@@ -21,6 +21,7 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 any_autocast = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+base_of = operator.attrgetter("_base")
 is_view = torch.Tensor._is_view
 # Raises for an inference tensor; `version` does not.
 version_counter = operator.attrgetter("_version")
@@ -149,6 +150,16 @@ def compiler_off() -> Callable[[], None] | None:
     return lambda: stance.__exit__(None, None, None)
 
 
+def has_compiler() -> bool:
+    """Whether `torch.compile` can build code for the CPU."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        return bool(get_cpp_compiler())
+    except RuntimeError:
+        return False
+
+
 def transform_entries() -> list[tuple[Any, str, str]]:
     """(owner, attribute, op) for the inner functions that every `torch.func` transform goes through.
 
@@ -193,6 +204,8 @@ PRIVATE_OPS = """
 assert_in_graph = torch._assert_async
 # Where a sequence or chain of schedulers keeps its members, in itself and in its `state_dict()`.
 INNER_SCHEDULERS = "_schedulers"
+# Where `CyclicLR` keeps the function that it made from its `mode`, and makes again from its state.
+OWN_SCALE_FUNCTION = "_scale_fn_ref"
 
 
 def has_own_step(optimizer: torch.optim.Optimizer) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbkit.graph import training
+from nbkit.graph import passes, training
 from nbkit.graph.errors import Refusal
 from nbkit.graph.listing import listing
 from nbkit.graph.node import Node, Value
@@ -19,6 +19,8 @@ from nbkit.graph.startup import startup_for
 from nbkit.record import deferred, modes, realize, tracing, workspaces
 from nbkit.record.graph_mode import Unapplied
 from nbkit.record.recording import Recording
+from nbkit.replay.compiled import CompiledSession
+from nbkit.replay.plan import Plan
 from nbkit.replay.session import Session
 
 Target = str | torch.Tensor
@@ -81,6 +83,26 @@ class Graph:
     def for_eval(self) -> Graph:
         """The forward pass alone, with dropout and batch norm as in evaluation."""
         return Graph(training.for_eval(self._program))
+
+    def simplify(self, fold: bool = True, merge: bool = True) -> Graph:
+        """The same results from fewer nodes: `fold` computes constants now, and `merge` repeated work once.
+
+        >>> graph = trace(lambda x: x.sin() * x.sin() + torch.ones(2).exp(), torch.zeros(2))
+        >>> [node.op for node in graph.simplify().nodes]
+        ['input', 'sin', 'mul', 'constant', 'add']
+        """
+        program = self._program
+        with modes.paused():
+            if fold:
+                program = passes.fold_constants(
+                    program, lambda part, values: Plan(part, (), values).trial(())
+                )
+            return Graph(passes.merge_repeats(program) if merge else program)
+
+    def compile(self) -> Graph:
+        """This graph, run through `torch.compile`. The first run with each shape takes seconds."""
+        with modes.paused():
+            return Graph(self._program, CompiledSession)
 
     @cached_property
     def startup(self) -> Graph:

@@ -183,6 +183,12 @@ EXACT = {
         LINEAR + "slow = nn.Linear(6, 2)",
         "slow.load_state_dict({k: (v + slow.state_dict()[k]) / 2 for k, v in net.state_dict().items()})\nout = slow(x)",
     ),
+    "flag set by hand": ("net = nn.Dropout()", "net.training = False\ny = net(x)\nnet.training = True\nout = y + net(x)"),
+    "Variable": (LINEAR, "v = torch.autograd.Variable(x * 2, requires_grad=True)\nnet(v).sin().sum().backward()\nout = v.grad"),
+    "TorchScript": (
+        MLP + "net = torch.jit.script(net)\nf = torch.jit.trace(torch.sin, torch.ones(2))",
+        "out = net(f(x * 2)).square().sum()\nout.backward()",
+    ),
     "looking": (
         "log, total = [], 0.0",
         "y = x * 2\nprint(y.shape, f'{y.sum():.2f}')\nlog.append(y.max().item())\ntotal += y.sum().item() * len(y)\nout = y + 1",
@@ -202,6 +208,8 @@ IMMEDIATE = {
         "",
         "a = np.zeros(6, 'float32')\nt = torch.from_numpy(a)\ny = x + t\na[:] = 3\nout = y * t",
     ),
+    "view made out of sight": ("", "out = torch.Tensor(x * 2) + 1"),
+    "default generator": ("", "torch.default_generator.manual_seed(3)\nout = x + torch.rand(6)"),
     "compiled function": ("f = torch.compile(lambda t: t.sin() * 2, backend='eager')", "out = f(x) + 1"),
 }
 
@@ -215,6 +223,10 @@ REFUSED = {
     "read inside an append": ("parts = []\nparts.append(x / x.max().item())\nout = parts[0]", "parts.append"),
     "read inside a total": ("out = x * 0\nout += x.max().item()", r"out \+="),
     "branch with nothing after it": ("out = x * 2\nif x[0, 0] < -0.5:\n    out = out + 1", "if x"),
+    "tensor picked from a list": ("i = x[0, :3].argmax().item()\nout = [x, x * 2, x * 3][i]", "i = "),
+    "larger of two": ("a, b = x[0, 0], x[0, 0] * 0 - 1.2\nout = max(a, b)", "out = "),
+    "shallow copy": ("out = copy.copy(x * 2) + 1", "out = "),
+    "hook on a grad_fn": ("y = x.requires_grad_() * 2\ny.grad_fn.register_prehook(lambda g: g)\nout = y + 1", "y.grad_fn"),
     "helper that returns a number": ("def peak(t):\n    return t.max().item()\nout = x / peak(x)", "return t"),
 }
 

@@ -57,6 +57,8 @@ class Live:
     created = False
     # Made by the recorded code from Python data, so that each replay starts from a copy.
     constant = False
+    # The values that a loader or a file may have made it from, out of the recorder's sight.
+    behind: tuple[Value, ...] = ()
     # Still a graph-mode tensor: its startup has not run.
     pending = False
 

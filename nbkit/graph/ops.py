@@ -24,6 +24,7 @@ class Role(Enum):
     BACKWARD = auto()
     HOOK = auto()
     COPY = auto()  # deepcopy
+    AUTOGRAD = auto()  # exposes autograd's own nodes
     RAW = auto()  # exposes the storage, as pickling does
 
 
@@ -33,7 +34,7 @@ def _names(text: str) -> frozenset[str]:
 
 _ROLES = {
     Role.IGNORE: _names(
-        """_set_grad_enabled hash dir requires_grad is_leaf grad_fn retains_grad output_nr _version _base
+        """_set_grad_enabled hash dir requires_grad is_leaf retains_grad output_nr _version _base
         _backward_hooks _post_accumulate_grad_hooks is_inference _is_view _cdata device_ _parse_to name
         _record_function_enter_new _record_function_exit is_shared is_pinned record_stream grad_dtype"""
     ),
@@ -52,6 +53,7 @@ _ROLES = {
     Role.BACKWARD: _names("backward autograd.grad"),
     Role.HOOK: _names("register_hook register_post_accumulate_grad_hook retain_grad"),
     Role.COPY: _names("deepcopy"),
+    Role.AUTOGRAD: _names("grad_fn"),
     Role.RAW: _names("reduce_ex setstate untyped_storage storage _typed_storage data_ptr share_memory_"),
 }
 _IN_PLACE_OPERATORS = _names(

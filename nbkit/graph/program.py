@@ -14,6 +14,7 @@ import torch
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Scope
+from nbkit.graph.structure import replace_deep
 
 _LISTED = 12
 
@@ -39,6 +40,8 @@ class Program:
     incomplete: str | None = None
     # For a traced call: its arguments and its result, with a value for each tensor.
     signature: tuple[Any, Any] | None = None
+    # Values that stand for several since `merge_repeats`, so that feeding one would feed them all.
+    merged: frozenset[Value] = frozenset()
 
     def but(self, **changes: Any) -> Program:
         return dataclasses.replace(self, **changes)
@@ -64,11 +67,18 @@ class Program:
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
         """The nodes of the inputs and placeholders; state is not among them."""
-        return tuple(n for n in self.shown if n.kind is Kind.INPUT and n.result.memory not in self.state)
+        given = (node for node in self.shown if node.kind is Kind.INPUT and node.op != "constant")
+        return tuple(node for node in given if node.result.memory not in self.state)
 
     def is_state(self, value: Value) -> bool:
         """Whether this is a parameter, a buffer or a trained leaf itself, rather than a view of one."""
         return value.live is not None and value.memory in self.state
+
+    def traced_results(self) -> list[Value]:
+        """The values that a traced call returns."""
+        found: list[Value] = []
+        replace_deep(self.signature[1] if self.signature else None, Value, found.append)
+        return found
 
     def results(self) -> dict[str, Value]:
         """The named values that this program computes."""
@@ -109,6 +119,10 @@ class Program:
             raise Refusal(
                 f"The name `{name}` is ambiguous: {len(nodes)} inputs have it, used at {_some(places)}.\n"
                 "Prune the graph to one result, or name the input that you mean with `nbkit.feed`."
+            )
+        if not nodes and self.find(name) in self.merged:
+            raise Refusal(
+                f"`{name}` was merged with an equal value. Feed it to the graph from before `simplify`."
             )
         return tuple(node.result for node in nodes) or (self.find(name),)
 

@@ -20,6 +20,8 @@ def required_flags(nodes: Iterable[Node]) -> tuple[Scope, ...]:
     for node in nodes:
         if node.kind is Kind.SETTING and node.op in ("train", "eval"):
             switched.update(id(module) for module in node.args[0].modules())
+        elif node.op == "set_training":
+            switched.add(id(node.args[0]))
         for scope in node.scope.outward() if node.scope else ():
             if scope in seen:
                 break
@@ -34,7 +36,7 @@ def for_eval(program: Program) -> Program:
     nodes = []
     gradients: set[Value] = set()
     for node in program.nodes:
-        trains = node.kind is Kind.UPDATE or node.op in ("backward", "train", "eval", "grad")
+        trains = node.kind is Kind.UPDATE or node.op in ("backward", "train", "eval", "set_training", "grad")
         # An update by hand writes state; a module's own writes to its buffers are part of its forward.
         by_hand = node.scope is None and any(m in program.state for m in node.writes) and not _has_flag(node)
         if (
@@ -54,6 +56,11 @@ def for_eval(program: Program) -> Program:
             f"`for_eval()` cannot tell what `{scope.module.path}` does in evaluation, because its code "
             f"branched on `training` at\n  {scope.branch.frames[-1]}: {scope.branch.frames[-1].text.strip()}\n"
             f"called from {scope.site.quote()}\nCall `eval()` on the model and record it again."
+        )
+    if whole := next((node for node in nodes if node.opaque and (node.random or node.writes)), None):
+        raise Refusal(
+            f"`for_eval()` cannot see inside the call at {whole.site.quote()}\n"
+            "Call `eval()` on the model and record it again."
         )
     if program.targets:
         if missing := gradients.intersection(program.targets):

@@ -47,7 +47,7 @@ class Deferred(torch.Tensor):
             if op.role is Role.SHOW and value.placeholder:
                 return text(value)
             fixed = op.role is Role.SIZE and all(isinstance(size, int) for size in value.shape)
-            if fixed or op.role in (Role.LAYOUT, Role.IGNORE):
+            if fixed or op.role in (Role.LAYOUT, Role.IGNORE, Role.AUTOGRAD):
                 return about(value, func, args, kwargs)
         make_real((args, kwargs))
         return func(*args, **kwargs)

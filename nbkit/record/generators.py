@@ -24,8 +24,7 @@ class Generators:
 
     def before_draw(self, recorder: Recorder, node: Node, place: Place) -> None:
         """Record a seeding if the state is not the one that was left, and the running code seeds."""
-        generator = node.kwargs.get("generator")
-        if generator is None:
+        if (generator := _generator_of(node)) is None:
             return
         state = generator.get_state()
         last = self._after.get(id(generator))
@@ -45,7 +44,7 @@ class Generators:
             self.after_draw(node)
 
     def after_draw(self, node: Node) -> None:
-        if (generator := node.kwargs.get("generator")) is not None:
+        if (generator := _generator_of(node)) is not None:
             if len(self._after) > 64 and not self._real:
                 self._after.clear()
             self._after[id(generator)] = (generator, generator.get_state())
@@ -57,3 +56,9 @@ class Generators:
                 generator.set_state(real)
                 self._after[key] = (generator, real)
         self._real.clear()
+
+
+def _generator_of(node: Node) -> torch.Generator | None:
+    """`torch.manual_seed` is patched, so the default generator matters only to code that names it."""
+    by_name = isinstance(node.site, Place) and node.site.names_default_generator
+    return node.kwargs.get("generator") or (torch.default_generator if by_name else None)

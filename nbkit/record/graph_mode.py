@@ -170,7 +170,7 @@ class GraphMode(Recorder):
         value = self.tracker.known(args[0]) if args else None
         if value is None or op.role is Role.RAW:
             return func(*args, **kwargs)
-        if op.role is Role.IGNORE:
+        if op.role in (Role.IGNORE, Role.AUTOGRAD):
             return deferred.about(value, func, args, kwargs) if value.examples else func(*args, **kwargs)
         if op.name == "format" and args[1] and not value.shape:
             place = self.recording.stack.place(sys._getframe(3))

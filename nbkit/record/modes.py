@@ -124,6 +124,7 @@ def _start() -> None:
     state.patches = Patches()
     for part in (patch_tensors, patch_modules, patch_optimizers):
         part.install(state.patches)
+    recording.tracker.begin(naming.namespaces())
     state.recorder.enter()
     compat.push_mode(state.recorder)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -24,12 +25,28 @@ def namespaces(frame: FrameType | None = None) -> list[Mapping[str, Any]]:
     while frame is not None and frame.f_code is not notebook.runner:
         filename = frame.f_code.co_filename
         if not is_ours(filename) and not is_library(filename):
-            for space in (frame.f_locals, frame.f_globals):
+            for space in (_locals(frame), frame.f_globals):
                 found.pop(id(space), None)
                 found[id(space)] = space
         frame = frame.f_back
     found.pop(id(notebook.variables), None)
     return [notebook.variables, *reversed(found.values())]
+
+
+def _locals(frame: FrameType) -> Mapping[str, Any]:
+    """Before Python 3.13, looking at a function's variables leaves a copy that keeps them all alive."""
+    found = frame.f_locals
+    # More references than the frame's, ours and the call's mean that the user called `locals()`.
+    if (
+        type(found) is not dict
+        or not frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        or sys.getrefcount(found) > 3
+    ):
+        return found
+    copy = dict(found)
+    for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+        found.pop(name, None)
+    return copy
 
 
 def variables(space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -260,7 +260,9 @@ def _write_training(module: Module, training: bool) -> None:
     recorder = active() if "training" in module.__dict__ else None
     module.__dict__["training"] = training
     if recorder is not None and not (place := recorder.place()).hidden:
-        recorder.effect(Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, place)
+        recorder.effect(
+            Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, place
+        )
 
 
 def _convert(

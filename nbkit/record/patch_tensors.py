@@ -12,6 +12,7 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.ops import Op
+from nbkit.graph.structure import leaves
 from nbkit.record.calls import Spy, record_call
 from nbkit.record.patching import Patches, routed
 from nbkit.record.recorder import Handles, Recorder, active
@@ -21,7 +22,7 @@ from nbkit.record.stack import Place
 def install(patches: Patches) -> None:
     patches.wrap(torch, "from_numpy", _from_numpy)
     patches.wrap(torch.nn.Parameter, "__new__", _parameter, static=True)
-    patches.wrap(torch.Tensor, "set_", partial(_as_op, Op("set_", writes=_first)))
+    patches.wrap(torch.Tensor, "set_", _set)
     truncated = Op("trunc_normal_", writes=_first, draws=lambda args, kwargs: True)
     patches.wrap(
         torch.nn.init, compat.TRUNCATED_NORMAL, partial(_as_op, truncated, like=lambda t, *a, **k: t)
@@ -39,6 +40,9 @@ def install(patches: Patches) -> None:
     patches.set(compat.FunctionBase, "apply", classmethod(routed(_apply, _custom_function)))
     for name in ("setup_input_hook", "setup_output_hook"):
         patches.wrap(BackwardHook, name, partial(_whole, "backward_hook"))
+    for scripted in (torch.ScriptFunction, torch.ScriptMethod):
+        patches.wrap(scripted, "__call__", _scripted)
+    patches.set(type(torch.autograd.Variable), "__call__", routed(type.__call__, _variable))
     patches.wrap(RemovableHandle, "remove", _remove_hook)
     patches.set(
         torch.overrides, "has_torch_function", partial(_overridden, torch.overrides.has_torch_function)
@@ -86,6 +90,12 @@ def _as_op(
         return recorder.compute(op, original, args, kwargs, place, like=like)
 
 
+def _set(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if leaves((args, kwargs), (torch.UntypedStorage, torch.TypedStorage)):
+        recorder.lose(place, "what a raw storage holds is out of a recorder's sight")
+    return _as_op(Op("set_", writes=_first), recorder, place, original, *args, **kwargs)
+
+
 def _seed(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
     with compat.set_aside(recorder):
         result = original(*args, **kwargs) if recorder.runs else None
@@ -121,6 +131,31 @@ def _custom_function(
 ) -> Any:
     __tracebackhide__ = True
     return record_call(recorder, f"{cls.__name__}.apply", partial(original, cls), args, kwargs, place)
+
+
+def _scripted(recorder: Recorder, place: Place, original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript runs its ops in C++, out of every mode's sight."""
+    __tracebackhide__ = True
+    scope = recorder.recording.stack.scope
+    module = scope.module.get() if scope and isinstance(code, torch.ScriptMethod) else None
+    state = [*module.parameters(), *module.buffers()] if module else []
+
+    def script(state: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(code, *args, **kwargs)
+
+    result = record_call(recorder, "script", script, (state, *args), kwargs, place)
+    node = recorder.recording.nodes[-1]
+    if node.op == "script":
+        node.random = node.random or not recorder.runs
+        node.writes += tuple(value.memory for value in node.args[0] if not value.requires_grad)
+    return result
+
+
+def _variable(recorder: Recorder, place: Place, original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Older tutorials wrap every tensor in a `Variable`."""
+    if len(args) != 1 or not isinstance(args[0], torch.Tensor):
+        return original(cls, *args, **kwargs)
+    return args[0].detach().requires_grad_() if kwargs.get("requires_grad") else args[0].detach()
 
 
 def _remove_hook(recorder: Recorder, place: Place, original: Any, handle: RemovableHandle) -> None:

@@ -106,7 +106,10 @@ class Reads:
                     recorder.fail(node, error, operands)
                 raise
         self.guard("value", op.name, func, node.args, result, place, **node.kwargs)
-        if isinstance(result, np.ndarray) and recorder.runs and not place.stretch.looker:
+        if isinstance(result, np.ndarray) and not recorder.runs:
+            # A write to it could not reach the recorded tensor, and must not reach a real one.
+            result.flags.writeable = False
+        elif isinstance(result, np.ndarray) and not place.stretch.looker:
             self.watch_array(args[0], place)
         return result
 

@@ -85,6 +85,7 @@ class Recorder(TorchFunctionMode):
             Role.BACKWARD: self._backward,
             Role.HOOK: self._hook,
             Role.COPY: self.deepcopy,
+            Role.AUTOGRAD: self._grad_fn,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,9 +97,13 @@ class Recorder(TorchFunctionMode):
         op = KNOWN.get(func) or describe(func)
         kwargs = kwargs or {}
         if (handler := self._handlers.get(op.role)) is None:
+            if op.role is Role.RAW:
+                self.tracker.expose(args[:1])
             return self.unrecorded(op, func, args, kwargs)
         place = self.recording.stack.place(caller)
         if place.hidden:
+            if "loader" in place.tags:
+                self.tracker.expose(args[:1])
             args, kwargs = self.reads.numbers((args, kwargs))
             return func(*args, **kwargs)
         if (
@@ -174,6 +179,8 @@ class Recorder(TorchFunctionMode):
         if op.draws and op.draws(args, kwargs):
             node.random = True
             self.recording.note(Generators).before_draw(self, node, place)
+        if op.name == "_make_dual":
+            self.lose(place, "forward-mode autograd replays only through `torch.func.jvp`")
         if place.tags:
             self._note_place(node, place)
         return node, operands
@@ -361,6 +368,12 @@ class Recorder(TorchFunctionMode):
 
     def filled(self, node: Node) -> None:
         """Called when a node has put gradients into the memories that it writes."""
+
+    def _grad_fn(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+        caller = place.stretch.caller
+        if caller is not None and "grad_fn.register_" in caller.frame.text:
+            self.lose(place, "a hook on a `grad_fn` is out of a recorder's sight. Use `tensor.register_hook`")
+        return self.unrecorded(op, func, args, kwargs)
 
     def _hook(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         __tracebackhide__ = True

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, innermost
+from nbkit.record import syntax
 from nbkit.record.sources import Spot, notebook
 from nbkit.record.stretch import Stretch, stretch_between
 
@@ -45,6 +46,10 @@ class Place(Site):
     @cached_property
     def source(self) -> Frame:  # type: ignore[override]
         return innermost(self.frames)
+
+    @cached_property
+    def names_default_generator(self) -> bool:
+        return syntax.names_default_generator(self.own)
 
     @cached_property
     def at_stake(self) -> frozenset[str]:

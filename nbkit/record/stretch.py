@@ -31,6 +31,7 @@ _TAGS = {
     ("torch.utils.checkpoint", "checkpoint"): "checkpoint",
     ("torch._functorch.functional_call", None): "functional_call",
     ("torch.nn.utils.stateless", None): "functional_call",
+    ("torch.utils.data.dataloader", None): "loader",
     ("torch.distributions", None): "distributions",
 }
 # Python wrappers that an op passes through on its way to the recorder.
@@ -132,6 +133,8 @@ def _hides(spot: Spot) -> bool:
         return function.endswith(("__init__", "add_param_group", "state_dict"))
     if package == "torch.utils.data.dataset":
         return not function.endswith("__getitem__")
+    if package == "torch._utils":
+        return function.startswith("_rebuild")
     if package == "torch.nn.parameter":
         return function.startswith("Uninitialized")
     return package.startswith(_HIDDEN) or (spot.source.library and function.endswith("from_pretrained"))

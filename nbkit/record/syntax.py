@@ -159,10 +159,6 @@ def at_stake(spot: Spot) -> frozenset[str]:
             found |= changes
             for loop in spot.path if leaves_loop else ():
                 found.update(_changes(loop) if isinstance(loop, LOOPS) else ())
-    # `y = a if test else b` computes nothing after the test.
-    path = statement(spot)
-    if any(_chooses(outer, child) for outer, child in pairwise(path)):
-        found.update(_changes(path[0]), [ANYTHING] * isinstance(path[0], ast.Return))
     return frozenset(found)
 
 
@@ -177,11 +173,21 @@ def _branches(scope: ast.AST) -> list[tuple[int, set[str], bool]]:
         )
         for node in _same_scope(scope)
         if isinstance(node, (ast.If, ast.Match, *LOOPS))
+        or (isinstance(node, (ast.Assign, ast.Return)) and any(map(_picks, ast.walk(node))))
     ]
 
 
+def _picks(node: ast.AST) -> bool:
+    """`a if test else b`, `options[i]` and `max(a, b)` choose a tensor without computing anything."""
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, (ast.Name, ast.Call))
+    if isinstance(node, ast.Call):
+        return isinstance(node.func, ast.Name) and node.func.id in ("max", "min", "sorted")
+    return isinstance(node, (ast.IfExp, ast.BoolOp))
+
+
 def _changes(block: ast.AST) -> Iterator[str]:
-    for node in _same_scope(block):
+    for node in (block, *_same_scope(block)):
         if isinstance(node, ast.Return):
             yield ANYTHING
         elif isinstance(getattr(node, "ctx", None), ast.Store):
@@ -212,6 +218,10 @@ def seeds_a_generator(spots: Sequence[Spot]) -> bool:
     """`Generator.manual_seed` is out of a recorder's sight, so the source has to tell."""
     pattern = re.compile(r"(?<!torch)(?<!cuda)(?<!random)\.(manual_seed|set_state)\(")
     return any(pattern.search(text_so_far(spot)) for spot in spots)
+
+
+def names_default_generator(spots: Sequence[Spot]) -> bool:
+    return any("default_generator." in text_so_far(spot) for spot in spots)
 
 
 def built_unseen(spots: Sequence[Spot], name: str | None) -> bool:

@@ -16,6 +16,8 @@ from nbkit.graph.origin import ModuleInfo, Site
 from nbkit.record import naming, syntax
 from nbkit.record.stack import Place
 
+_EXPOSED = 32
+
 
 def new_value(tensor: torch.Tensor, site: Site) -> Value:
     shape: Any = (None,) * tensor.dim() if tensor.is_nested else tensor.shape
@@ -36,6 +38,19 @@ class Tracker:
         # Tensors that a hook or custom Function made and stored somewhere, with the site of that call.
         self.escaped: dict[int, tuple[weakref.ref[torch.Tensor], Site]] = {}
         self._storages: dict[int, Value] = {}
+        # The tensors that variables held when the recorder last set to work.
+        self._older: set[int] = set()
+        # Since then, the values that a loader or a pickler read, and may hand back as new tensors.
+        self._exposed: dict[Value, None] = {}
+
+    def begin(self, spaces: list[Mapping[str, Any]]) -> None:
+        self._older = {id(item) for space in spaces for item in list(space.values())}
+        self._exposed.clear()
+
+    def expose(self, tensors: Any) -> None:
+        for tensor in tensors:
+            if (value := self.known(tensor)) is not None and len(self._exposed) < _EXPOSED:
+                self._exposed[value] = None
 
     def known(self, tensor: Any) -> Value | None:
         value = self.table.get(id(tensor))
@@ -82,6 +97,9 @@ class Tracker:
                 f"it uses a tensor that the call at {escape[1].source} made and stored, but did not return"
             )
             return self.lose(tensor, place, reason)
+        is_new = id(tensor) not in self._older
+        if is_new and (value := self._unseen_view(tensor, place)) is not None:
+            return value
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         owner, name = self._whose(tensor, place, module, is_parameter)
         if owner is not None or is_parameter:
@@ -94,6 +112,21 @@ class Tracker:
             self.seat(value, *owner[:2])
         elif role == "input" and syntax.built_unseen(place.own, name):
             self.mark_constant(value)
+        elif role == "input" and is_new:
+            value.live.behind = tuple(self._exposed)
+        return value
+
+    def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:
+        """`torch.Tensor(t)` and `t.as_subclass(...)` make a view of `t` without any mode seeing it."""
+        whole = None if hasattr(tensor, "has_no_value") else compat.base_of(tensor)
+        if self.known(tensor) or whole is None or (base := self.known(whole)) is None:
+            return None
+        if base.live and base.live.role != "input" or not tensor.is_set_to(whole):
+            return None
+        value = new_value(tensor, place)
+        value.memory = base.memory
+        self.bind(tensor, value)
+        self.append(Node("as_subclass", torch.Tensor.as_subclass, (base, type(tensor)), {}, value, place))
         return value
 
     def _whose(

@@ -75,7 +75,8 @@ class _Writer:
         self.last_use = {value: node for node in nodes for value in node.inputs}
         self.kept = set(fetched)
         self.written = {memory for node in nodes for memory in node.writes}
-        # State is written later, by training.
+        # State is written later, by training, and so may be whatever the user gets.
+        self.written.update(value.memory for value in fetched)
         self.written.update(v.memory for node in nodes for v in node.outputs if v.live and v.live.created)
         self.free: list[str] = []
         self.numbers = itertools.count()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class Plan:
         self.differentiates = any(node.kind is Kind.BACKWARD or node.opaque for node in self.nodes)
         self.effects = has_effects(self.nodes) or any(v.memory in n.writes for n in self.nodes for v in fed)
         flags = program.keeping(self.nodes).flags if middle else program.flags
-        self.flags = [(m.__dict__, scope) for scope in flags if (m := scope.module.get()) is not None]
+        self.flags = [(m, scope) for scope in flags if (m := scope.module.get()) is not None]
         self._codes: dict[Any, codegen.Code] = {}
 
     def code(self, intercept: Callable[[Node], bool]) -> codegen.Code:
@@ -52,12 +53,18 @@ class Plan:
             self._codes[intercept] = codegen.generate(self.nodes, self.fed, self.fetched, intercept)
         return self._codes[intercept]
 
+    def with_nodes(self, nodes: list[Node]) -> Plan:
+        """This plan, carried out by other nodes."""
+        plan = copy.copy(self)
+        plan.nodes, plan._codes = nodes, {}
+        return plan
+
     def prepare(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Check everything that can be checked before the first node runs."""
         if self.checks_fit:
             feeds.check_fit(dict(zip(self.fed, tensors)), self.strict)
-        for attributes, scope in self.flags:
-            if attributes["training"] != scope.training:
+        for module, scope in self.flags:
+            if module.training != scope.training:
                 then, now, call = ("training", "evaluation", "train")
                 if not scope.training:
                     then, now, call = ("evaluation", "training", "eval")
@@ -136,6 +143,22 @@ class Plan:
                     "reaches it on its own. Pass it to that function as an argument."
                 )
         self._check_not_behind_state(given)
+        self._check_not_behind_input(given)
+
+    def _check_not_behind_input(self, given: set[Value]) -> None:
+        """A batch is an input of its own, and would not follow a feed of the data that it came from."""
+        handed_out = [n for n in self.nodes if n.live and n.live.behind and n.result not in given]
+        behind = {value: value for value in given}
+        for node in self.program.nodes if handed_out and given else ():
+            if source := next((behind[value] for value in node.inputs if value in behind), None):
+                behind.update(dict.fromkeys(node.outputs, source))
+        for node in handed_out:
+            assert node.live is not None
+            if source := next((behind[value] for value in node.live.behind if value in behind), None):
+                raise Refusal(
+                    f"The input of {node.site.quote()}\nmay have been made from `{source.name}` by a loader, a "
+                    f"copy or a file, which a replay cannot follow. Feed {f'`{node.name}`' if node.name else 'it'} too."
+                )
 
     def _check_not_behind_state(self, given: set[Value]) -> None:
         """A trained leaf that was copied from a fed value is state, and would not follow it."""

@@ -27,6 +27,8 @@ class Runner:
 
     def __init__(self, program: Program, fed: Sequence[Value], fetched: Sequence[Value]) -> None:
         self.plan = Plan(program, fed, fetched)
+        # What a run executes; a trial always goes node by node.
+        self.running = self.plan
         nodes = self.plan.nodes
         start_waiting(program, [n.result for n in nodes if n.kind is Kind.INPUT and n.result not in fed])
         self.streams = streams.of_nodes(nodes)
@@ -37,17 +39,14 @@ class Runner:
         self.healthy = True
 
     def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        plan = self.plan
+        plan = self.running
         tensors = plan.prepare(tensors)
         step = _Step(self, tensors)
-        results = self.execute(tensors, step.backward)
+        results = plan.execute(plan.code(_is_backward), tensors, step.backward, trial=False)
         if self.last is not None and not step.troubled and not all_finite((results[self.last],)):
             step.diagnose(values=[plan.fetched[self.last]])
         self._settle(step.troubled)
         return results
-
-    def execute(self, tensors: Sequence[torch.Tensor], call: Any) -> tuple[Any, ...]:
-        return self.plan.execute(self.plan.code(_is_backward), tensors, call, trial=False)
 
     def trial(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         results = self.plan.trial(tensors)
