@@ -91,6 +91,16 @@ def test_torch_export_accepts_gpt2_with_a_free_batch():
     assert_close(exported.module()(fresh), model(fresh).logits)
 
 
+def test_the_way_on_to_onnx(tmp_path):
+    pytest.importorskip("onnxscript")
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, x, fresh = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), batch(3, 4), torch.randn(5, 4)
+    module = nbkit.trace(lambda x: model(x).view(x.size(0), 2, 4), x).to_fx()
+    torch.onnx.export(module.eval(), (x,), tmp_path / "model.onnx", dynamic_shapes=({0: "batch"},))
+    (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": fresh.numpy()})
+    assert_close(torch.from_numpy(result), model(fresh).view(5, 2, 4))
+
+
 def test_the_source_has_the_users_names_and_lines(nb):
     nb("x, w = torch.randn(2, 3), nn.Parameter(torch.randn(3, 3))\n%immediate_on --i-know")
     nb("h = torch.relu(x @ w)\nloss = F.softmax(h - 1, dim=1).mean()")
@@ -147,10 +157,17 @@ def test_a_model_from_graph_mode_is_initialised_and_its_placeholders_are_checked
         module(x, y.double())
 
 
-def test_python_source_goes_on_training_from_the_current_state(mode):
+@pytest.mark.parametrize(
+    "make_schedule",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [3]),
+        lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 2),
+    ],
+)
+def test_python_source_goes_on_training_from_the_current_state(make_schedule, mode):
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    schedule = make_schedule(optimizer)
 
     def step(x):
         loss = model(x).exp().mean()
@@ -199,7 +216,7 @@ def branch(x):
 
 @pytest.mark.parametrize(
     "function",
-    [branch, lambda x: x * x.max().item(), lambda x: x * x.tolist()[0], lambda x: x * x.numpy().sum()],
+    [branch, lambda x: x * x.max().item(), lambda x: x * x.tolist()[0], lambda x: np.exp(x) * 2],
 )
 def test_a_guard_on_a_value_raises_and_names_its_line(function, export):
     module = export(nbkit.trace(function, torch.ones(3)))
@@ -238,7 +255,7 @@ class Double(torch.autograd.Function):
 def test_the_users_python_is_refused_with_its_line(mode, export):
     graph = nbkit.trace(lambda x: Double.apply(x) + 1, torch.ones(3), mode=mode)
     with pytest.raises(
-        nbkit.Refusal, match=r"(?s)test_export.py, line \d+.*Double.apply\(x\).*your own Python"
+        nbkit.Refusal, match=r"(?s)test_export.py, line \d+.*Double.apply\(x\).*Python of its own"
     ):
         export(graph)
 

@@ -64,7 +64,7 @@ def resume_scheduler(kind: Any, optimizer: torch.optim.Optimizer, state: dict[st
     # This one changes nothing, but prepares the optimizer as every scheduler expects.
     torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1.0, total_iters=0)
     scheduler = kind.__new__(kind)
-    scheduler.optimizer = optimizer
+    vars(scheduler).update(state, optimizer=optimizer)
     scheduler.load_state_dict(copy.deepcopy(state))
     return scheduler
 

@@ -32,10 +32,6 @@ class Names:
         return name
 
 
-def is_keyword_argument(key: str) -> bool:
-    return key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
-
-
 def one_line(text: str) -> str:
     r"""Text that cannot end a comment.
 

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from nbkit.export import helpers
-from nbkit.export.names import is_keyword_argument
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Ambient, Kind, Node, Value
-from nbkit.graph.ops import FROM_DATA
+from nbkit.graph.ops import FROM_DATA, argument
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves, replace
 from nbkit.replay.codegen import with_ambients
@@ -138,7 +137,7 @@ class Outline:
         if value in self.arguments:
             yield from ((None, call) for call in self._fit(node))
         elif node.op == "placeholder":
-            yield value, next(argument for argument in self.arguments if argument.name == value.name)
+            yield value, next(other for other in self.arguments if other.name == value.name)
         elif (tensor := portable.contents(node, self._differentiates)) is None:
             raise NotPortable("an input there no longer exists. Name it with `nbkit.feed`, and record again")
         elif live.slot and _slot(*live.slot) in self._rebound:
@@ -193,10 +192,14 @@ class Outline:
 
     def _call(self, node: Node) -> Call:
         func, args, kwargs = node.func, node.args, node.kwargs
-        if not all(map(is_keyword_argument, kwargs)):
+        if not all(map(portable.is_keyword_argument, kwargs)):
             raise NotPortable("a keyword argument there is not a name")
         if func is primitives.sizes and args[1] is None:
             return Call(torch.Tensor.shape.__get__, args[:1])  # type: ignore[attr-defined]
+        if func is torch.Tensor.__array_wrap__:
+            # Numpy did the computing, behind a guard on what it read, and this is its result.
+            array = argument(args, kwargs, 1, "array")
+            return Call(torch.Tensor.to, (self._argument(array), node.dtype), {"copy": True})
         if func is primitives.clear_gradient:
             return Call(helpers.zero_grad, ([args[0]], args[1]))
         if func is primitives.call_method and isinstance(args[0], torch.nn.Module):

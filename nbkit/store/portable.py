@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import keyword
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,7 @@ def check_node(node: Node) -> None:
         raise NotPortable(node.reason)
     if node.opaque:
         raise NotPortable(
-            f"`{node.op}` runs your own Python (a hook, a custom Function, a closure or a transformed "
+            f"`{node.op}` runs Python of its own (a hook, a custom Function, a closure or a transformed "
             "function). Prune the graph to results that do not need it, or write it with torch's own ops"
         )
 
@@ -90,9 +91,13 @@ def check_object(target: Any) -> None:
             raise NotPortable(f"the `step` of this `{kind.__name__}` has hooks, or was replaced")
     elif kind.__name__ not in allowed.SCHEDULERS or kind is not getattr(lr_scheduler, kind.__name__):
         raise NotPortable(f"`{kind.__name__}` is not among these: {', '.join(allowed.SCHEDULERS)}")
-    # `CyclicLR.scale_fn` is torch's own, unless the user's function is kept next to it.
-    elif any(callable(item) for key, item in vars(target).items() if key != "scale_fn"):
+    elif any(callable(item) for key, item in vars(target).items() if key != compat.OWN_SCALE_FUNCTION):
         raise NotPortable(f"this `{kind.__name__}` holds a function of yours")
+
+
+def is_keyword_argument(key: str) -> bool:
+    """Whether `key=` can stand in a call. It is the only text from a graph that generated code spells out."""
+    return key.isascii() and key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
 
 
 def plain_argument(item: Any) -> Any:
