@@ -214,6 +214,7 @@ def branch(x):
     return x + 1
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
 @pytest.mark.parametrize(
     "function",
     [branch, lambda x: x * x.max().item(), lambda x: x * x.tolist()[0], lambda x: np.exp(x) * 2],
@@ -246,6 +247,11 @@ def test_fx_guards_survive_passes_pickling_and_torch_export():
             variant(-torch.ones(3))
 
 
+def test_the_tensor_constructor_on_a_tensor(export):
+    graph, x = nbkit.trace(lambda x: torch.Tensor(x * 2) + 1, torch.zeros(3)), torch.randn(3)
+    assert_close(export(graph)(x), x * 2 + 1)
+
+
 class Double(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -257,6 +263,21 @@ def test_the_users_python_is_refused_with_its_line(mode, export):
     with pytest.raises(
         nbkit.Refusal, match=r"(?s)test_export.py, line \d+.*Double.apply\(x\).*Python of its own"
     ):
+        export(graph)
+
+
+def test_a_simplified_graph(export):
+    def function(x):
+        return x.sin() * x.sin(), torch.ones(2).exp()
+
+    module, x = export(nbkit.trace(function, torch.zeros(2)).simplify()), torch.randn(2)
+    module(x)[1].zero_()
+    assert_close(module(x), function(x))
+
+
+def test_an_input_made_from_an_argument_out_of_sight_is_refused(export):
+    graph = nbkit.trace(lambda x: next(iter(torch.utils.data.DataLoader(x, 2))) * 2, torch.ones(4))
+    with pytest.raises(nbkit.Refusal, match="made from an argument by a loader"):
         export(graph)
 
 

@@ -255,6 +255,33 @@ def test_guards_still_refuse(reload):
         loaded(torch.ones(4))
 
 
+def test_feeds_that_the_graph_could_not_follow_are_still_refused(reload):
+    def repeats(x):
+        first, second = x.sin(), x.sin()
+        return first * second + torch.ones(2).exp()
+
+    simplified, x = reload(nbkit.trace(repeats, torch.zeros(2)).simplify()), torch.randn(2)
+    assert_close(simplified(x), repeats(x))
+    with pytest.raises(nbkit.Refusal, match="was merged"):
+        simplified.run({"first": x})
+    batched = reload(nbkit.trace(lambda x: next(iter(torch.utils.data.DataLoader(x, 2))) * 2, torch.ones(4)))
+    with pytest.raises(nbkit.Refusal, match="by a loader"):
+        batched(torch.zeros(4))
+
+
+def test_a_graph_that_switches_modes_and_rebinds_a_buffer(mode, reload):
+    model = nn.Sequential(nn.BatchNorm1d(3))
+    model.register_buffer("total", torch.zeros(3))
+
+    def step(x):
+        model.train()
+        model.total = model.total + model(x)[0]
+        model[0].training = False
+        return model(x) + model.total
+
+    assert_trains_alike(step, reload, mode)
+
+
 def test_a_trial_repeats_the_recorded_draws_and_a_generator_goes_on(nb, reload):
     nb("generator = torch.Generator().manual_seed(3)\n%immediate_on --i-know")
     nb("noise = torch.rand(3)\nown = torch.rand(3, generator=generator)")
@@ -292,6 +319,11 @@ def test_result_objects_keep_their_fields(reload):
     Report = dataclasses.make_dataclass("Report", ["top", "note"])
     result = reload(nbkit.trace(lambda x: Report(x.topk(1), "hi"), torch.zeros(3)))(torch.arange(3.0))
     assert (result.top.indices.item(), result["top"][0].item(), result.note) == (2, 2.0, "hi")
+
+
+def test_the_tensor_constructor_on_a_tensor(reload):
+    graph, x = nbkit.trace(lambda x: torch.Tensor(x * 2) + 1, torch.zeros(3)), torch.randn(3)
+    assert_close(reload(graph)(x), x * 2 + 1)
 
 
 class Double(torch.autograd.Function):

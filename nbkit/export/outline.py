@@ -93,6 +93,11 @@ class Outline:
         self._holder_of: dict[int, Held] = {}
         self._free: dict[str, Call] = {}
         self._checked: set[Any] = set()
+        self._returned = {value.memory for value in values_in(self.result)}
+        self._follows_arguments = set(self.arguments)
+        for node in nodes:
+            if not self._follows_arguments.isdisjoint(node.inputs):
+                self._follows_arguments.update(node.outputs)
         self._add_all(nodes)
 
     def _add_all(self, nodes: list[Node]) -> None:
@@ -138,6 +143,11 @@ class Outline:
             yield from ((None, call) for call in self._fit(node))
         elif node.op == "placeholder":
             yield value, next(other for other in self.arguments if other.name == value.name)
+        elif not self._follows_arguments.isdisjoint(live.behind):
+            raise NotPortable(
+                "an input there may have been made from an argument by a loader, a copy or a file, and "
+                "would not follow it. Name it with `nbkit.feed`, and record again"
+            )
         elif (tensor := portable.contents(node, self._differentiates)) is None:
             raise NotPortable("an input there no longer exists. Name it with `nbkit.feed`, and record again")
         elif live.slot and _slot(*live.slot) in self._rebound:
@@ -149,7 +159,9 @@ class Outline:
                 raise NotPortable(
                     "two tensors there share memory that the graph writes, and copies would not"
                 )
-            yield value, Call(torch.Tensor.clone, (held,)) if live.constant and written else held
+            # Each call starts from the same constant, whatever the graph or the caller does to it.
+            copied = live.constant and (written or value.memory in self._returned)
+            yield value, Call(torch.Tensor.clone, (held,)) if copied else held
 
     def _rebound_attribute(self, slot: Any, module: torch.nn.Module, name: str) -> Held:
         return self.held.setdefault(slot, Held(name, getattr(module, name), rebound=True))
@@ -191,7 +203,7 @@ class Outline:
         yield _check(self._call(node), expected, subject)
 
     def _call(self, node: Node) -> Call:
-        func, args, kwargs = node.func, node.args, node.kwargs
+        func, args, kwargs = portable.plain_call(node.func, node.args, node.kwargs)
         if not all(map(portable.is_keyword_argument, kwargs)):
             raise NotPortable("a keyword argument there is not a name")
         if func is primitives.sizes and args[1] is None:

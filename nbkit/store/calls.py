@@ -53,7 +53,7 @@ _TENSOR_TYPE = re.compile(r"torch\.(cuda\.)?[A-Za-z0-9]+Tensor")
 
 
 def write_call(node: Node, call: Call, tables: Mapping[str, Any], encode: Callable[[Any], Any]) -> Any:
-    func, args, kwargs = call
+    func, args, kwargs = portable.plain_call(*call)
     if func is primitives.fails:
         return {"function": "nbkit.fails", "call": write_call(node, args, tables, encode)}  # type: ignore[arg-type]
     if node.kind is Kind.SETTING and node.op in ("train", "eval"):
@@ -65,7 +65,11 @@ def write_call(node: Node, call: Call, tables: Mapping[str, Any], encode: Callab
         name = f"{table}.{args[1] if by_name else func.__name__}"
         if name == "module.zero_grad":
             portable.check_object(args[0])
-        if name == "module.set_attribute" and not modules.is_free_attribute(args[1]):
+        if (
+            name == "module.set_attribute"
+            and args[1] != "training"
+            and not modules.is_free_attribute(args[1])
+        ):
             raise NotPortable(f"`{args[1]}` is also the name of a part of `nn.Module`")
         target, args = tables[table](args[0]), args[1 + by_name :]
     else:
@@ -89,7 +93,7 @@ def read_call(entry: Entry, tables: Mapping[str, Sequence[Any]], decode: Callabl
         raise Damaged(f"{bad[0]!r:.40} is not allowed as a keyword")
     if func := _ON_OBJECTS.get(name):
         table, _, method = name.partition(".")
-        if func is primitives.set_attribute:
+        if func is primitives.set_attribute and args[:1] != ("training",):
             modules.attribute_name(args[0] if args else None)
         named = (method,) if func is primitives.call_method else ()
         return func, (entry.one("target", tables[table]), *named, *args), kwargs

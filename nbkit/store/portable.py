@@ -100,6 +100,13 @@ def is_keyword_argument(key: str) -> bool:
     return key.isascii() and key.isidentifier() and not keyword.iskeyword(key) and not key.startswith("__")
 
 
+def plain_call(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """`torch.Tensor(t)` is recorded with a class among its arguments, and is only a view."""
+    if func is torch.Tensor.as_subclass and args[1] is torch.Tensor:
+        return torch.Tensor.view_as, (args[0], args[0]), {}
+    return func, args, kwargs
+
+
 def plain_argument(item: Any) -> Any:
     """The same to torch, but data where `item` is a class or a range.
 

@@ -84,7 +84,10 @@ class _Reader:
             flags=entry.several("flags", self.scopes),
             incomplete=entry.get("incomplete", str, None) or None,
             signature=signature,
+            merged=frozenset(entry.several("merged", self.values)),
         )
+        for behind in entry.entries("behind"):
+            behind.one("source", self.sources).behind += behind.several("values", self.values)
         _check_order(program)
         return program
 

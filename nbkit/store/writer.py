@@ -106,6 +106,8 @@ class _Writer:
             "state": sorted(self.memories[memory] for memory in program.state if memory in self.memories),
             "silent": [self.nodes(node) for node in program.nodes if node in program.silent],
             "targets": [self.values(value) for value in program.targets if value in program.producer],
+            "merged": [self.values(value) for value in program.producer if value in program.merged],
+            "behind": [self._behind(n.live, program) for n in program.nodes if n.live and n.live.behind],
             "flags": [self.scopes(scope) for scope in program.flags],
             "incomplete": program.incomplete,
         }
@@ -118,6 +120,10 @@ class _Writer:
                     f"`save` cannot express what the traced call takes or returns: {reason}."
                 ) from None
         return entry
+
+    def _behind(self, live: Live, program: Program) -> dict[str, Any]:
+        values = [self.values(value) for value in live.behind if value in program.producer]
+        return {"source": self.sources(live), "values": values}
 
     def _node(self, node: Node) -> dict[str, Any]:
         with portable.at(node, "save"):
