@@ -259,3 +259,22 @@ OPTIMIZERS = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSp
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_replays(nb, mode, name):
     judge(nb, mode, f"{MLP}opt = torch.optim.{name}(net.parameters())", STEP)
+
+
+def test_a_batch_refuses_a_feed_of_the_data_behind_its_loader(nb):
+    nb("data = torch.ones(4, 2)\n%immediate_on\nscaled = data * 2")
+    nb("scaled = scaled + 1\nfor x in torch.utils.data.DataLoader(scaled, batch_size=4):\n    y = x.sum()")
+    with pytest.raises(nbkit.Refusal, match="may have been made from `data` by a loader"):
+        nb("nbkit.get_graph().run({'data': data * 5})")
+
+
+def test_a_function_that_reaches_a_computed_tensor_on_its_own_is_refused(nb, mode):
+    body = "box.h = x.sum(0)\nout = torch.vmap(lambda row: row * box.h)(x)"
+    with pytest.raises(nbkit.Refusal, match="Pass it to that function as an argument"):
+        judge(nb, mode, "import types\nbox = types.SimpleNamespace()", body)
+
+
+def test_a_result_from_another_thread_is_an_input(nb):
+    nb("from concurrent.futures import ThreadPoolExecutor\nx = torch.zeros(2)\n%immediate_on")
+    nb("with ThreadPoolExecutor() as pool:\n    z = pool.submit(torch.cos, x).result()\ny = z + x")
+    assert [node.name for node in nbkit.get_graph().inputs] == ["z", "x"]

@@ -133,7 +133,7 @@ def _forgotten(sites: Iterable[Site]) -> str:
     loop = next(filter(None, (site.loop() for site in sites)), None)
     what = f"the first passes of the loop at {loop}" if loop else f"those up to {sites[-1].source}"
     return (
-        f"the recording went past its limit, and its oldest nodes were forgotten: {what}.\n"
-        "Prune to a result, as in `get_graph('loss')`, record one step on its own, "
+        f"the recording went past its limit.\nIts oldest nodes were forgotten: {what}.\n"
+        "Prune to a result, as in `get_graph('loss')`, record one step on its own,\n"
         "or raise `nbkit.workspace().limit`"
     )

@@ -51,18 +51,25 @@ class Magics(magic.Magics):
 
     @magic_arguments()
     @argument("mode", nargs="?", choices=modes.MODES)
+    @argument("--toolbar", action="store_true", help="show buttons that switch the mode")
     @magic.line_cell_magic
-    def mode(self, line: str, cell: str | None = None) -> None:
+    def mode(self, line: str, cell: str | None = None) -> Any:
         """Show or set the mode, keeping the recording. `%%mode M` runs one cell in M."""
-        wanted = parse(self.mode, line).mode
+        args = parse(self.mode, line)
+        wanted = args.mode
         if cell is not None:
             if wanted is None:
                 raise UsageError("%%mode needs a mode: off, immediate or graph")
             self._run_in(wanted, cell)
-        elif wanted is None:
-            print(nbkit.get_mode())
-        else:
+        elif wanted is not None:
             nbkit.set_mode(wanted)
+        elif not args.toolbar:
+            print(nbkit.get_mode())
+        if args.toolbar:
+            from nbkit.notebook.toolbar import toolbar
+
+            return toolbar()
+        return None
 
     def _run_in(self, mode: str, cell: str) -> None:
         shell: Any = self.shell

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Kind, Node, shape_text
+from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.program import Program
 
 _ADVICE = {
-    "value": "Python used that value, so the nodes after it hold for it alone. Keep the computation in "
-    "tensors (`torch.where` for a branch; no `.item()` or `.numpy()`), or record again with this input.",
-    "size": "Python used that size, so the nodes after it hold for it alone. Declare it free, as in "
-    '`x = nbkit.feed("x", x, dynamic={0: "batch"})`, and read it with `.size(0)` or `.shape[0]` '
-    "(`len`, `int` and `range` fix it); or record again at this size.",
-    "layout": "Python used that, so the nodes after it hold for it alone. Feed a tensor like the "
-    "recorded one, or record again with this input.",
-    "gradient": "Python could branch on that. Record a step whose gradients start as they will in the "
-    "replay; `zero_grad()` and `w.grad = None` work either way.",
+    "value": "Python used that value, so the nodes after it hold for it alone. Record again with this input,\n"
+    "or keep the computation in tensors: `torch.where` for a branch, and no `.item()` or `.numpy()`.",
+    "size": "Python used that size, so the nodes after it hold for it alone. Record again at this size,\n"
+    'or declare it free, as in `x = nbkit.feed("x", x, dynamic={0: "batch"})`, and read it with\n'
+    "`.size(0)` or `.shape[0]`; `len`, `int`, `range` and comparisons fix it again.",
+    "layout": "Python used that, so the nodes after it hold for it alone.\n"
+    "Feed a tensor like the recorded one, or record again with this input.",
+    "gradient": "Python could branch on that. Record a step whose gradients start as they will in the replay;\n"
+    "`zero_grad()` and `w.grad = None` work either way.",
     "failure": "The code caught that error and went on, and might not now. Record again with this input.",
 }
 
@@ -55,7 +55,7 @@ def counted(results: Any, count: int) -> Any:
 
 
 def refusal(program: Program, nodes: Sequence[Node], node: Node, actual: Any, trial: bool) -> Refusal:
-    subject = next((f"`{value.name}`" for value in node.inputs if value.name), "a tensor")
+    subject = _called(node.inputs[0]) if node.inputs else "a tensor"
     if node.guard is None:
         what, change = "size", f"`{node.op}` gave {len(node.result)} tensors when recorded, and now {actual}"
     else:
@@ -76,6 +76,14 @@ def refusal(program: Program, nodes: Sequence[Node], node: Node, actual: Any, tr
         f"The replay cannot follow {node.site.quote()}{through}\n{change}.\n{_ADVICE[what]}\n"
         f"{_applied(program, nodes[: nodes.index(node)], trial)}"
     )
+
+
+def _called(value: Value) -> str:
+    """A value's name, or else the expression that made it."""
+    source = value.site.source
+    direct = source.columns and value.site.frames[-1] == source and value.live is None
+    text = value.name or value.label or (source.text[slice(*source.columns or ())] if direct else None)
+    return f"`{text}`" if text else "a tensor"
 
 
 def _applied(program: Program, done: Sequence[Node], trial: bool) -> str:

@@ -1,0 +1,73 @@
+"""The workloads. Each gives a function of one tensor and an input for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+Workload = tuple[nn.Module, torch.Tensor]
+
+
+class Chain(nn.Module):
+    def __init__(self, length: int = 100) -> None:
+        super().__init__()
+        self.length = length
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for _ in range(self.length):
+            x = (x * 0.9 + 0.1).tanh()
+        return x
+
+
+class Logits(nn.Module):
+    """A tensor in and a tensor out, which every peer accepts."""
+
+    def __init__(self, **config: Any) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        self.gpt2 = GPT2LMHeadModel(GPT2Config(use_cache=False, **config))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.gpt2(ids).logits
+
+
+def chain() -> Workload:
+    return Chain().eval(), torch.randn(8, 8)
+
+
+def mlp() -> Workload:
+    layers = [layer for _ in range(20) for layer in (nn.Linear(32, 32), nn.ReLU())]
+    return nn.Sequential(*layers).eval(), torch.randn(8, 32)
+
+
+def small_gpt2() -> Workload:
+    return Logits(n_embd=64, n_head=4).eval(), torch.randint(50257, (1, 16))
+
+
+def gpt2() -> Workload:
+    return Logits().eval(), torch.randint(50257, (1, 64))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "chain": chain,
+    "mlp": mlp,
+    "small GPT-2": small_gpt2,
+    "GPT-2 124M": gpt2,
+}
+
+
+def training_step() -> tuple[Callable[..., torch.Tensor], torch.Tensor, torch.Tensor]:
+    """One Adam step of a 64-128-10 classifier on a batch of 64."""
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step, torch.randn(64, 64), torch.randint(10, (64,))
