@@ -55,6 +55,17 @@ def carrier_of(birth: Node) -> Value | None:
     return None if trouble is None or trouble.carrier is None else tensors(birth)[trouble.carrier]
 
 
+def spoiled_operand(history: History, birth: Node) -> Value | None:
+    """Like `carrier_of`, but also the weight whose infinity the node has turned into a NaN."""
+    if birth.trouble is None or birth.trouble.carrier is not None:
+        return carrier_of(birth)
+    for value, sample in zip(tensors(birth), birth.trouble.samples):
+        if sample is not None and math.isinf(sample.number):
+            start = path_back(history, value)[:1] if value.suspect else ()
+            return carrier_of(start[0]) if start else value
+    return None
+
+
 def is_state(history: History, value: Value | None) -> bool:
     return value is not None and (
         is_weight(value) or value.memory < 0 or value.memory in history.program.state

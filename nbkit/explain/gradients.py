@@ -54,9 +54,13 @@ def backward_failure(case: Case) -> Diagnosis | None:
 
 
 def _shape_clues(case: Case, root: Value) -> list[Clue]:
-    """The last op, which should have reduced it; often a loss layer with `reduction="none"`."""
-    node = case.maker(root)
-    return op_clues(node, f"{node.op} gives {case.text(root)}") if node else []
+    """The op that should have reduced it: a loss with `reduction="none"`, or else the last one."""
+    alike = case.upstream([root], lambda value: value.shape == root.shape)
+    makers = list(filter(None, map(case.maker, alike)))
+    unreduced = [node for node in makers if node.kwargs.get("reduction") == "none"]
+    return [
+        c for node in (unreduced or makers)[:1] for c in op_clues(node, f"{node.op} gives {case.text(root)}")
+    ]
 
 
 def _no_gradient(case: Case, root: Value) -> Diagnosis:

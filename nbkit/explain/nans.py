@@ -36,7 +36,7 @@ def of_first(history: History, births: Sequence[Node]) -> tuple[Story, int] | No
 def of_value(history: History, births: Sequence[Node], value: Value) -> Story | None:
     """Where the trouble in `value` began. None if it only holds the infinities of a mask."""
     path = [] if is_weight(value) else finding.path_back(history, value)
-    state = finding.carrier_of(path[0]) if path else value
+    state = finding.spoiled_operand(history, path[0]) if path else value
     if state and finding.is_state(history, state) and (found := finding.behind_state(history, births, state)):
         further = "" if state is value else f", and through it {history.code(value)}"
         return _adding(_of_birth(history, *found), f"That spoiled {history.code(state)}{further}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import os
+import sys
 import warnings
 import weakref
 from pathlib import Path
@@ -13,6 +14,9 @@ from nbkit.explain.sketch import Sketch, sketch
 from nbkit.explain.story import Story, render
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
+
+# The package's files, and the code that it generates for a replay.
+_OURS = (f"{Path(__file__).parent.parent}{os.sep}", "<nbkit ")
 
 
 class Report:
@@ -113,4 +117,16 @@ class NodeError(Exception):
         return NodeError, (self.report,)
 
     def _render_traceback_(self) -> list[str]:
-        return str(self.report).splitlines()
+        return in_place_of_traceback(str(self.report))
+
+
+def in_place_of_traceback(text: str) -> list[str]:
+    """The lines that IPython shows for an error. Also lets `%debug` open where it would without nbkit."""
+    entry, last_outside = getattr(sys, "last_traceback", None), None
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OURS):
+            last_outside = entry
+        entry = entry.tb_next
+    if last_outside is not None:
+        last_outside.tb_next = None
+    return text.splitlines()

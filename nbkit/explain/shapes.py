@@ -15,8 +15,8 @@ from nbkit.graph.structure import leaves
 
 BROADCASTS = words(
     """add sub rsub mul div rdiv pow remainder fmod floor_divide floordiv mod maximum minimum eq ne lt le
-    gt ge and or xor iand ior logical_and logical_or where masked_fill lerp addcmul addcdiv atan2 hypot isclose
-    copy mse_loss l1_loss smooth_l1_loss huber_loss kl_div cosine_similarity broadcast_tensors"""
+    gt ge and or xor iand ior logical_and logical_or where masked_fill lerp addcmul addcdiv atan2 hypot
+    isclose copy mse_loss l1_loss smooth_l1_loss huber_loss kl_div cosine_similarity broadcast_tensors"""
 )
 _TAKES_DIM = words(
     """sum mean max min argmax argmin softmax log_softmax logsumexp std var squeeze cumsum prod amax amin

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from nbkit import compat
 from nbkit.explain.failure import Failure, explain_failure
 from nbkit.explain.incidents import Incident
+from nbkit.explain.report import in_place_of_traceback
 from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Ambient, Kind, Node, Value, lost_node
 from nbkit.graph.ops import CASTS, FROM_DATA, KNOWN, Op, Role, describe
@@ -410,4 +412,4 @@ def attach(error: Exception, report: Any) -> None:
     text = str(report)
     error.add_note(f"\n{text}")
     error.nbkit_report = report  # type: ignore[attr-defined]
-    error._render_traceback_ = text.splitlines  # type: ignore[attr-defined]
+    error._render_traceback_ = partial(in_place_of_traceback, text)  # type: ignore[attr-defined]
