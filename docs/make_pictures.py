@@ -93,31 +93,37 @@ keys = nbkit.feed("keys", torch.randn(12, {}))
 values = nbkit.feed("values", torch.randn(12, 8))
 out = attend(query, keys, values)"""
 
-# Each picture: its cells, and the arguments of %graph. A cell may fail.
+ENTROPY = """\
+p = torch.tensor([0.0, 0.5, 0.5])
+log_p = p.log()
+entropy = -(p * log_p).sum()"""
+
+# Each picture: its cells, the names to draw, and options. A cell may fail.
 PICTURES = {
-    "expression": ([EXPRESSION], ""),
-    "cnn": ([CNN], "logits"),
-    "resnet50": ([RESNET], "logits"),
-    "gpt2": ([GPT2], "logits"),
-    "rnn": ([RNN.format(100)], "summary"),
-    "training": ([TRAINING], "--backward"),
-    "failure": ([ATTENTION.format(5)], ""),
+    "expression": ([EXPRESSION], "", {}),
+    "cnn": ([CNN], "logits", {}),
+    "resnet50": ([RESNET], "logits", {}),
+    "gpt2": ([GPT2], "logits", {}),
+    "rnn": ([RNN.format(100)], "summary", {}),
+    "training": ([TRAINING], "", {"backward": True}),
+    "failure": ([ATTENTION.format(5)], "", {"direction": "right"}),
+    "nan": ([ENTROPY], "", {}),
 }
 # Timed, but not kept.
-TIMED = {"loop_5000": ([RNN.format(1000)], ""), "loop_50000": ([RNN.format(10000)], "")}
+TIMED = {"loop_5000": ([RNN.format(1000)], "", {}), "loop_50000": ([RNN.format(10000)], "", {})}
 
 
-def draw(name, cells, arguments, folder):
+def draw(name, cells, targets, options, folder):
     shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
     with capture_output():
         for cell in (SETUP, *cells):
             shell.run_cell(cell, store_history=True)
-    graph = shell.run_line_magic("graph", arguments)
+    graph = shell.run_line_magic("graph", targets)
     file = folder / f"{name}.svg"
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        graph.draw(file, backward="--backward" in arguments)
+        graph.draw(file, **options)
         times.append(time.perf_counter() - start)
     width, height = re.search(r'width="(\d+)" height="(\d+)"', file.read_text()).groups()
     size = f"{width} × {height} px, {file.stat().st_size / 1000:.0f} KB"

@@ -173,6 +173,25 @@ for _ in range(5):
     assert "update" not in nb("%graph").to_dot().source
 
 
+def test_weights_updated_by_hand_stay_outside_the_loop(nb):
+    nb("""%immediate_on
+w = torch.ones(9, requires_grad=True)
+for _ in range(5):
+    loss = w.sum()
+    loss.backward()
+    with torch.no_grad():
+        w -= w.grad
+    w.grad = None""")
+    arrows = Picture(nb("%graph --backward")).arrows
+    assert {("w", "loss = sum(w)", "value"), ("w -= w.grad", "w", "update")} < arrows
+    assert ("loss.backward()", "w.grad", "gradient") in arrows
+
+
+def test_a_short_loop_is_drawn_in_full(nb):
+    nb("%immediate_on\nh = torch.ones(())\nfor _ in range(2):\n    h = h * 2")
+    assert Picture(nb("%graph")).frames == ["loop In[2], line 3", "pass 1", "pass 2"]
+
+
 def test_arrows_follow_writes_in_place(nb):
     nb("%immediate_on\na = torch.ones(9)\nv = a[:5]\nv.zero_()\ns = a.sum()")
     assert ("zero_(v)", "s = sum(a)", "value") in Picture(nb("%graph")).arrows
@@ -189,14 +208,14 @@ def test_a_failure_opens_the_folds(tower):
     graph = tower("%graph --depth 0")
     picture = Picture(graph)
     assert "[4] Block" in picture.frames
-    assert picture.boxes[-1] == ["fc Linear", "× RuntimeError"]
+    assert picture.boxes[-1] == ["fc Linear", "3 × 8 and 8 × 5 and (8,)", "failed: RuntimeError"]
     assert graph.to_dot().source.count("color=red") == 1
 
 
 def test_a_failed_replay_is_red_until_one_goes_well(tower):
     assert not tower.run("%replay out x=torch.ones(3, 5)").success
     graph = tower("%graph out")
-    assert ["[0] Linear", "× failed in the last replay"] in Picture(graph).boxes
+    assert ["[0] Linear", "failed: in the last replay"] in Picture(graph).boxes
     graph.run()
     assert "color=red" not in tower("%graph out").to_dot().source
 

@@ -121,6 +121,22 @@ def test_any_tensor_can_be_inspected(tensor, expected):
     assert expected in inspect(tensor).scene["details"]
 
 
+def test_another_block_is_folded_like_the_first_and_shows_its_own_weights(nb):
+    nb("""
+class Inner(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight).sin()
+model = nn.Sequential(*(nn.Sequential(Inner(1, 1), nn.ReLU()) for _ in range(5)))
+nn.init.constant_(model[1][0].weight, 42)
+%immediate_on
+y = model(torch.ones(1, 1))""")
+    explorer = nb("%explore y")
+    explorer._act("activate", box(explorer, "linear("))
+    explorer._act("turn", 1)
+    assert explorer.scene["focus"] == box(explorer, "linear(")
+    assert "weight Value, as it is now float32 (1, 1) [[42]]" in details(explorer)
+
+
 def test_an_empty_graph_can_be_explored():
     explorer = nbkit.get_graph().explore()
     for action in (("step_by", 1), ("run_to_nan",), ("search", "x"), ("turn", 1), ("reset",)):

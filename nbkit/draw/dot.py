@@ -8,8 +8,9 @@ import graphviz
 
 from nbkit.draw import labels, style, text
 from nbkit.draw.labels import Label
-from nbkit.draw.view import Arrow, Box, Panel, View
-from nbkit.graph.node import Kind, Value
+from nbkit.draw.view import Box, Panel, View
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.structure import leaves
 
 # Up to this many boxes in a row, a graph of plain ops is laid out like a lecture's: to the right.
 _SHORT = 7
@@ -36,10 +37,12 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
     if view.outline.options.backward:
         graph.attr(ranksep="0.4")  # for a head at both ends of an arrow
     _add_items(graph, view, view.top)
-    differentiated = _differentiated(view) if view.outline.options.backward else set()
+    flows = _gradient_flows(view) if view.outline.options.backward else set()
     for arrow, values in view.arrows.items():
-        attributes = {**style.ARROWS[arrow.kind], **_operand_number(arrow, values)}
-        if arrow.kind == "value" and not differentiated.isdisjoint(values):
+        attributes = dict(style.ARROWS[arrow.kind])
+        if arrow.head.group is None:
+            attributes.update(operand_number(arrow.head.nodes[0], values))
+        if arrow.kind == "value" and any((arrow.head, value) in flows for value in values):
             attributes.update(style.BACKWARD_ARROW)
         graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **attributes)
     if not view.boxes:
@@ -68,7 +71,7 @@ def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
     rows = [_headline(label.name, label.joint, label.title)]
     for tone, row in label.rows:
         if row:
-            rows.append(f'<font point-size="11.5" color="{style.TONES[tone]}">{escape(row, 56)}</font>')
+            rows.append(f'<font point-size="11" color="{style.TONES[tone]}">{escape(row, 56)}</font>')
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     look = dict(style.LOOKS[label.look])
     if not label.computed:
@@ -91,23 +94,31 @@ def escape(words: str, width: int = 44) -> str:
     return html.escape(text.clip(words, width)).replace("\\", "\\\\")
 
 
-def _operand_number(arrow: Arrow, values: list[Value]) -> dict[str, str]:
+def operand_number(node: Node, values: list[Value]) -> dict[str, str]:
     """Where names cannot tell `a - b` from `b - a`, the arrows are numbered."""
-    node = arrow.head.nodes[0]
     unnamed = [value for value in node.inputs if value.name is None and value.dtype is not None]
-    if arrow.head.group or node.op in _COMMUTATIVE or not 1 < len(set(unnamed)) <= 3:
+    if node.op in _COMMUTATIVE or not 1 < len(set(unnamed)) <= 3:
         return {}
     numbers = [str(number) for number, value in enumerate(unnamed, 1) if value in values]
     return {"headlabel": ",".join(numbers), "labeldistance": "1.5", "labelangle": "-45"} if numbers else {}
 
 
-def _differentiated(view: View) -> set[Value]:
-    """The values that a gradient flows through: from each backward pass, or else from the last result."""
-    program = view.outline.program
-    reached = {value for node in program.nodes if node.kind is Kind.BACKWARD for value in node.inputs[:1]}
-    if not reached and view.outline.ops:
-        reached.update(program.targets or view.outline.ops[-1].outputs)
+def _gradient_flows(view: View) -> set[tuple[Box, Value]]:
+    """The operands that a box passes a gradient back to: from each backward pass, or else the result."""
+    program, ops = view.outline.program, view.outline.ops
+    reached: set[Value] = set()
+    if ops and not any(node.kind is Kind.BACKWARD for node in program.nodes):
+        reached.update(program.targets or ops[-1].outputs)
+    flows: set[tuple[Box, Value]] = set()
     for node in reversed(program.nodes):
-        if any(value.requires_grad and value in reached for value in node.outputs):
-            reached.update(node.inputs)
-    return {value for value in reached if value.requires_grad}
+        if node.kind is Kind.BACKWARD:
+            operands = leaves(node.args[:1], Value)
+        elif node.ambient.grad and not reached.isdisjoint(node.outputs):
+            operands = list(node.inputs)
+        else:
+            continue
+        operands = [value for value in operands if value.requires_grad]
+        reached.update(operands)
+        if node in view.box_of:
+            flows.update((view.box_of[node], value) for value in operands)
+    return flows

@@ -32,11 +32,25 @@ class Folds:
 
     def reveal(self, outline: Outline, node: Node, unfold: bool = True) -> None:
         """Turn each roll to the member that holds a node, and open the groups down to it."""
-        for group in outline.home[node].outward() if node in outline.home else ():
-            if unfold:
-                self.opened.add(group)
+        around = list(outline.home[node].outward()) if node in outline.home else []
+        for group in reversed(around):
             if group.parent is not None and group.parent.kind == "roll":
+                self._fold_alike(self.member(group.parent), group)
                 self.chosen[group.parent] = group
+        if unfold:
+            self.opened.update(around)
+
+    def _fold_alike(self, model: Group, other: Group) -> None:
+        """So that the picture keeps its form when a roll turns."""
+        if model is other:
+            return
+        for shown, twin in zip(model.groups, other.groups):
+            if shown in self.opened:
+                self.opened.add(twin)
+                is_roll = shown.kind == twin.kind == "roll"
+                self._fold_alike(*((self.member(shown), self.member(twin)) if is_roll else (shown, twin)))
+            else:
+                self.opened.discard(twin)
 
 
 def is_loop(roll: Group) -> bool:

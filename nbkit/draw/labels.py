@@ -47,10 +47,10 @@ def label(outline: Outline, box: Box) -> Label:
 
 def single(outline: Outline, node: Node) -> Label:
     if node.kind is Kind.INPUT:
-        role = "" if node.op == "leaf" else node.op
+        role = "" if node.op == "leaf" and node.name else node.op
         made = Label(node.name or "", role, _source_look(outline, node), joint="  ")
     else:
-        names = {value: _short_name(node, value) for value in node.inputs}
+        names = {value: short_name(node, value) for value in node.inputs}
         results = ", ".join(value.name for value in node.outputs[:3] if value.name) or node.failed_name
         call = text.call(node, names)
         # `w = w -= step` would say it twice.
@@ -60,7 +60,7 @@ def single(outline: Outline, node: Node) -> Label:
     return made
 
 
-def _short_name(node: Node, value: Value) -> str:
+def short_name(node: Node, value: Value) -> str:
     """Inside `model.fc`, `model.fc.weight` is `weight`."""
     return (value.name or text.UNNAMED).removeprefix(f"{node.module}.")
 
@@ -86,7 +86,8 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
     if contents is None or tensor is None:
         return [("detail", text.shape(value))]
     # State is read as it is now, which after an update is not what the ops beside it were given.
-    changed = value.live is not None and value.kept is None and compat.version(tensor)
+    is_read_now = value.live is not None and not outline.replayed
+    changed = is_read_now and (value.memory in outline.written or compat.version(tensor))
     rows = [("value", f"now {contents}" if changed else contents)]
     if gradient := text.numbers(outline.gradient(value)):
         rows.append(("gradient", f"grad {gradient}"))
@@ -102,6 +103,10 @@ def heading(group: Group) -> tuple[str, str]:
         return _from_to(_attribute(members[0]), _attribute(members[-1])), f"{heading(members[0])[1]} {times}"
     if group.kind == "function":
         return "", f"{group.title}()"
+    if group.kind == "pass" and group.parent is not None and group.parent.kind == "loop":
+        earlier = [other for other in group.parent.groups if other.start < group.start]
+        if all(other.kind == "pass" for other in earlier):
+            return "", f"pass {len(earlier) + 1}"
     if group.kind in ("loop", "pass"):
         return group.kind, group.title
     return _attribute(group), group.title
@@ -174,9 +179,14 @@ def _parameter_count(nodes: list[Node]) -> int:
 
 
 def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
-    if error := next(filter(None, map(outline.error, nodes)), None):
+    if failed := next(filter(outline.error, nodes), None):
         made.look, made.computed = "failed", True
-        made.rows = [("failed", f"× {error.partition(':')[0]}")]
+        # A failure that is only a mark happened with other operands than the recorded ones.
+        operands = outline.seen(failed).inputs[:3] if outline.seen(failed).error else ()
+        made.rows = [
+            ("detail", " and ".join(filter(None, map(text.shape, operands)))),
+            ("failed", f"failed: {str(outline.error(failed)).partition(':')[0]}"),
+        ]
         return
     seen = [outline.seen(node) for node in nodes]
     if trouble := _last_result(seen).trouble:

@@ -42,17 +42,18 @@ def neighbourhood(
     graph = dot.new_graph("right")
     for number, near in enumerate(nodes):
         label = labels.label(outline, Box("", [near]))
+        alerts = [row for row in label.rows if row[0] in ("nan", "marked", "failed")]
         if near in operands:
             value = operands[near]
-            alerts = [row for row in label.rows if row[0] in ("nan", "marked")]
             contents = [row for row in label.rows if row[0] == "value" and not shapes]
             label.rows = [("detail", (shapes or {}).get(value, text.shape(value))), *contents, *alerts]
-        elif shapes is not None and not outline.error(near):
+        elif shapes or outline.error(near):
             # What was recorded for these may not be what the replay saw.
-            label.rows = [("detail", shapes[value]) for value in near.outputs[:1] if value in shapes]
+            label.rows = [("detail", shapes[v]) for v in near.outputs[:1] if shapes and v in shapes] + alerts
         dot.add_box(graph, f"n{number}", label)
     for tail, head in dict.fromkeys(arrows):
-        graph.edge(f"n{nodes.index(tail)}", f"n{nodes.index(head)}")
+        order = dot.operand_number(node, [operands[tail]]) if head is node else {}
+        graph.edge(f"n{nodes.index(tail)}", f"n{nodes.index(head)}", **order)
     try:
         (svg,) = render(graph.source, "svg")
     except RenderError:

@@ -38,6 +38,7 @@ class Outline:
         if options.module is not None:
             self.ops = _calls_of(options.module, self.ops)
         self.position = {node: position for position, node in enumerate(self.ops)}
+        self.written = {memory for node in program.nodes for memory in node.writes}
         self.root = nest(self.ops)
         rolling.tidy(self.root, self.ops)
         # Every group, parents first, and the innermost group of each op and source.
@@ -79,10 +80,9 @@ class Outline:
         return {
             value
             for node in self.ops
-            if node.scope is not None or node.kind is Kind.UPDATE
+            if node.scope is not None
             for value in node.inputs
             if value.live is not None and value.live.role in ("parameter", "buffer")
-            if node.scope is not None or value.live.slot is not None
         }.difference(marked, self.program.targets)
 
     def _links(self, shown: list[Node]) -> list[Link]:
@@ -91,34 +91,40 @@ class Outline:
         for node, sources in edges(shown).items():
             if node not in self.position:
                 continue
-            links += [Link(source, node, value) for source, value in sources if value not in self.tucked]
-            writers = (last_write.get(memory) for memory in _gradients_read(node))
-            links += [Link(writer, node, None) for writer in dict.fromkeys(writers) if writer]
+            writers = [last_write[memory] for memory in _gradients_read(node) if memory in last_write]
+            # A step or `w.grad` follows from the backward pass; arrows from the weights would only clutter.
+            if node.kind is not Kind.UPDATE and not (writers and node.op == "grad"):
+                links += [Link(source, node, value) for source, value in sources if value not in self.tucked]
+            links += [Link(writer, node, None) for writer in dict.fromkeys(writers)]
             last_write.update(dict.fromkeys(node.writes, node))
         return links
 
     def _place_sources(self, shown: list[Node]) -> None:
         """An input goes outside the modules that use it, but stays in a pass that alone uses it."""
-        uses: dict[Node, list[Node]] = {}
-        for source, target, _ in self.links:
-            if source not in self.position:
-                uses.setdefault(source, []).append(target)
+        first_use = {source: target for source, target, _ in reversed(self.links)}
+        # By value, since after a write the arrows come from the writer.
+        last_use = {value: self.position[target] for _, target, value in self.links}
         for node in shown:
-            if node in uses:
-                last = self.position[uses[node][-1]]
-                around = [group for group in self.home[uses[node][0]].outward() if last in group]
-                is_local = node.kind is Kind.INPUT and (
-                    node.name is None or node.op in ("parameter", "buffer")
-                )
-                if not is_local:
+            if node in self.position:
+                continue
+            if node in first_use:
+                first = self.position[first_use[node]]
+                last = max([first, *(last_use.get(value, first) for value in node.outputs)])
+                around = [group for group in self.home[first_use[node]].outward() if last in group]
+                if node.name is not None and node.op not in ("parameter", "buffer"):
                     around = [group for group in around if group.kind in ("pass", "part", "root")]
                 home = next(group for group in around if group.kind != "roll" and not _is_one_op(group))
-            elif _is_source(node) and node.result not in self.tucked and self.options.module is None:
+            elif self.options.module is None and (not self.ops or self._stands_alone(node)):
                 home = self.root
             else:
                 continue
             self.home[node] = home
             home.sources.append(node)
+
+    def _stands_alone(self, source: Node) -> bool:
+        """Whether to draw an input or a piece of state that no op uses."""
+        asked_for = self.options.parameters or source in self.marks or source.result in self.program.targets
+        return asked_for or (source.name is not None and source.op not in ("parameter", "buffer"))
 
 
 def _gradients_read(node: Node) -> list[int]:

@@ -53,12 +53,12 @@ def to_file(
 
 def mimebundle(program: Program, marks: Mapping[Node, str], **options: Any) -> dict[str, str]:
     """SVG for notebooks, PNG for GitHub, and the listing for terminals."""
-    view = _view(program, marks, Options.of(options))
     bundle = {"text/plain": _short_listing(program)}
     try:
-        view, (svg, png) = rendered(view, "svg", "png", dpi=72)
-    except RenderError as error:
-        warnings.warn(f"{error} Showing the listing instead of the picture.", stacklevel=2)
+        _, (svg, png) = rendered(_view(program, marks, Options.of(options)), "svg", "png", dpi=72)
+    except Exception as error:
+        why = error if isinstance(error, RenderError) else f"nbkit could not draw this graph: {error!r}."
+        warnings.warn(f"{why} Showing the listing instead of the picture.", stacklevel=2)
         return bundle
     bundle["text/html"] = image_tag(svg, f"A graph of {text.count(len(program.shown), 'node')}")
     bundle["image/png"] = base64.b64encode(with_palette(png)).decode()

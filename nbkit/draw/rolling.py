@@ -19,8 +19,9 @@ _PARTS = 12
 
 
 def tidy(root: Group, ops: Sequence[Node]) -> None:
-    # A function around everything, such as a script's `main`, says nothing.
-    while len(root.children) == 1 and root.groups and root.groups[0].kind == "function":
+    # A function around all of a script, such as its `main`, says nothing.
+    in_script = bool(ops) and all(frame.cell is None for frame in ops[0].stack)
+    while in_script and len(root.children) == 1 and root.groups and root.groups[0].kind == "function":
         root.children = root.groups[0].children
     _Tidier(ops).tidy(root)
 
@@ -55,7 +56,7 @@ class _Tidier:
 
     def _needless(self, group: Group) -> bool:
         if group.kind == "loop":
-            return len(group.children) == 1 or not any(inner.kind == "pass" for inner in group.groups)
+            return len(group.children) == 1 or not any(g.kind in ("pass", "part") for g in group.groups)
         if group.kind == "function" and group.library and any(inner.scope for inner in group.groups):
             return True  # a decorator around `forward`
         return group.kind == "function" and len(group.children) == 1 and (group.library or not group.groups)
@@ -126,7 +127,7 @@ class _Tidier:
         first, last = self.ops[part.start].source, self.ops[part.stop - 1].source
         if first.unit != last.unit:
             part.title = f"{first.unit} to {last.unit}"
-        elif first.line < last.line:
+        elif first.line < last.line and not first.loops:
             part.title = f"{first.unit}, lines {first.line} to {last.line}"
         else:
             part.title = f"ops {part.start + 1:,} to {part.stop:,}"

@@ -39,7 +39,7 @@ ROLLED_PANEL = {**PANEL, "color": "#5b8fd6", "penwidth": "2"}
 ARROWS = {
     "value": {},
     "carried": {"style": "dashed", "constraint": "false", "color": "#5b8fd6"},
-    "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "1.6"},
+    "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "2.4"},
     "update": {"style": "dashed", "constraint": "false", "color": UPDATE},
 }
 BACKWARD_ARROW = {"dir": "both", "arrowtail": "empty", "color": GRADIENT, "penwidth": "1.6"}

@@ -40,5 +40,7 @@ def _with_whole_lines(children: list[Element]) -> list[Element]:
             continue
         for part in rest:
             ElementTree.SubElement(first, "tspan", {"font-weight": "normal"}).text = part.text
+        # Graphviz measures hinted glyphs, which are a little narrower than a browser's.
+        first.set("font-size", f"{0.97 * float(first.attrib['font-size']):.1f}")
         joined.append(first)
     return joined

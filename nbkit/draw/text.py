@@ -71,8 +71,11 @@ def _nested(item: object) -> str:
 
 def call(node: Node, names: Mapping[Value, str]) -> str:
     """The call as people write it: `a * b`, `relu(h)`."""
-    if node.kind is Kind.UPDATE and node.args[1:2] == (node.op,):
-        return f"{type(node.args[0]).__name__}.{node.op}()"
+    method = node.op.rpartition(".")[2]
+    if node.kind in (Kind.UPDATE, Kind.SETTING) and (
+        node.args[1:2] == (method,) or method in ("train", "eval")
+    ):
+        return f"{type(node.args[0]).__name__}.{method}()"
     if node.kind is Kind.BACKWARD and node.result is None and node.inputs:
         return f"{names[node.inputs[0]]}.backward()".removeprefix(f"{UNNAMED}.")
 
@@ -96,7 +99,7 @@ def call(node: Node, names: Mapping[Value, str]) -> str:
     whole = call_text(node.copy(result=None), names)
     if node.kind is Kind.LOST:
         return "cannot be replayed" if node.result is None else "forgotten"
-    if len(whole) > 30 and node.guard is None:
+    if (len(whole) > 30 or whole.count(UNNAMED) > 2) and node.guard is None:
         operands = [names[value] for value in node.inputs[:3]] + [UNNAMED] * (len(node.inputs) > 3)
-        return node.op if set(operands) <= {UNNAMED} else f"{node.op}({', '.join(operands)})"
+        return node.op if set(operands) <= {UNNAMED} else clip(f"{node.op}({', '.join(operands)})")
     return whole

@@ -94,8 +94,9 @@ class View:
                 continue
             kind = "gradient" if value is None else "value"
             if source in position and self._twin[position[source]] >= self._twin[position[target]]:
-                # One block feeding the next is what "×12" already says.
-                if value is None or not (self._in_loop[position[source]] or self._in_loop[position[target]]):
+                # "×12" already says that one block feeds the next, and state has a box of its own.
+                in_loop = self._in_loop[position[source]] or self._in_loop[position[target]]
+                if value is None or not in_loop or self.outline.program.is_state(value):
                     continue
                 kind = "carried"
             elif tail is head:

@@ -73,7 +73,9 @@ class Explorer(anywidget.AnyWidget):
         with modes.paused():
             still = draw.mimebundle(self._graph._program, self._graph._marks)
         if "text/html" in still:
-            still["text/html"] = f'<div class="{self.still}">{still["text/html"]}</div>'
+            still["text/html"] = (
+                f'<div class="{self.still}"><p>Run this cell to explore.</p>{still["text/html"]}</div>'
+            )
             still["text/plain"] = "\n".join(still["text/plain"].splitlines()[:20])
         for kind in ("image/png", "text/html"):
             if sum(map(len, still.values())) > _STILL_BYTES:

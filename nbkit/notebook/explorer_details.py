@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from html import escape
 
 import torch
@@ -14,6 +15,8 @@ from nbkit.notebook import explorer_charts
 
 _MOST_OPERANDS = 8
 _MOST_RESULTS = 2
+# A parameter with more elements would slow every step down.
+_QUICK = 1 << 22
 _KEYS = {
     "↑ ↓": "go from box to box",
     "Enter": "inspect, unfold or fold",
@@ -31,7 +34,7 @@ def help_html(problem: str) -> str:
         _alert(problem)
         + "<p>Click a node to inspect it, a blue box to unfold it, and a frame's title to fold it. "
         + "Drag to pan; scroll to zoom.</p><h5>Keys</h5>"
-        + _facts(_KEYS)
+        + _facts(_KEYS.items())
     )
 
 
@@ -54,19 +57,34 @@ def node_html(outline: Outline, node: Node, problem: str, turn: str, reached: bo
         )
     for value in seen.outputs[:_MOST_RESULTS] if reached else ():
         if value.dtype is not None:
-            parts.append(_result(outline, seen, value))
-        if gradients and (gradient := outline.gradient(value)) is not None:
-            parts.append(f"<h5>Gradient</h5>{_tensor(gradient, style.GRADIENT)}")
+            parts.append(_value_and_gradient(outline, seen, value, gradients))
     if seen.inputs:
         parts.append(f"<h5>Operands</h5>{_operands(seen)}")
+    # A module's parameters have no box to click.
+    for original, value in zip(node.inputs[:_MOST_OPERANDS], seen.inputs):
+        if original in outline.tucked and not seen.deferred and _is_quick(outline.contents(value)):
+            inside = _value_and_gradient(outline, seen, value, gradients)
+            parts.append(
+                f"<details><summary>{escape(labels.short_name(node, value))}</summary>{inside}</details>"
+            )
     if len(node.stack) > 1:
         parts.append(f"<h5>Call stack</h5>{stack_html(node)}")
     return "".join(parts)
 
 
+def _is_quick(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.numel() <= _QUICK
+
+
+def _value_and_gradient(outline: Outline, node: Node, value: Value, gradients: bool) -> str:
+    gradient = outline.gradient(value) if gradients else None
+    more = "" if gradient is None else f"<h5>Gradient</h5>{_tensor(gradient, style.GRADIENT)}"
+    return _result(outline, node, value) + more
+
+
 def _result(outline: Outline, node: Node, value: Value) -> str:
     tensor = outline.contents(value)
-    is_now = tensor is not None and value.live is not None and value.kept is None
+    is_now = tensor is not None and value.live is not None and not outline.replayed
     heading = f"<h5>Value{', as it is now' if is_now else ''}</h5><div>{escape(type_text(value))}</div>"
     if tensor is not None:
         return heading + _tensor(tensor, "#2f7de1")
@@ -90,20 +108,21 @@ def _tensor(tensor: torch.Tensor, colour: str) -> str:
     for name, found in (("zeros", numbers == 0), ("NaN", numbers.isnan()), ("infinite", numbers.isinf())):
         if count := int(found.sum()):
             facts[name] = f"{count:,} of {numbers.numel():,}"
-    return _facts(facts) + explorer_charts.chart(numbers, colour)
+    return _facts(facts.items()) + explorer_charts.chart(numbers, colour)
 
 
 def _operands(node: Node) -> str:
     shown = node.inputs[:_MOST_OPERANDS]
-    rows = [(value.name or f"operand {number}", type_text(value)) for number, value in enumerate(shown, 1)]
+    rows = [
+        (labels.short_name(node, value) if value.name else f"operand {number}", type_text(value))
+        for number, value in enumerate(shown, 1)
+    ]
     more = len(node.inputs) - len(shown)
-    return _facts(dict(rows)) + (_note(f"and {more:,} more") if more else "")
+    return _facts(rows) + (_note(f"and {more:,} more") if more else "")
 
 
-def _facts(facts: dict[str, str]) -> str:
-    cells = (
-        f'<span class="nbkit-where">{escape(k)}</span><span>{escape(v)}</span>' for k, v in facts.items()
-    )
+def _facts(facts: Iterable[tuple[str, str]]) -> str:
+    cells = (f'<span class="nbkit-where">{escape(k)}</span><span>{escape(v)}</span>' for k, v in facts)
     return f'<div class="nbkit-facts">{"".join(cells)}</div>'
 
 

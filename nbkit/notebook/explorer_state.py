@@ -85,10 +85,9 @@ class Browsing:
         self.step_to(0 if self.step is None else self.step + by)
 
     def run_to_nan(self) -> None:
-        """Stop at the first NaN in a result or else in a gradient; failing both, at an infinity."""
+        """Stop at the first op with a NaN or a broken gradient; failing that, at the first infinity."""
         self.step_to(len(self.session.program.nodes))
         seen = [self.outline.seen(node) for node in self.order]
-        # Forward values go bad before a gradient does, unless an update has come between them.
         nans = [at for at, node in enumerate(seen) if _has_nans(node.trouble) or node.gradient_trouble]
         found = nans or [at for at, node in enumerate(seen) if node.trouble]
         if not nans:

@@ -30,7 +30,7 @@ class _Drawn(nbkit.Graph):
             marks: dict[Node, str] = dict(graph._marks)
         report = replays.last and replays.last.report
         if report and report.node in graph.nodes:
-            marks[report.node] = Failed("failed in the last replay")
+            marks[report.node] = Failed("in the last replay")
         self._marks: Mapping[Node, str] = marks
 
     def _repr_mimebundle_(self, **ignored: Any) -> Any:
