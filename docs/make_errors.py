@@ -34,7 +34,7 @@ It works from the recording and never runs your code again.
 | `%why --full` | The same with library frames unfolded and nothing left out |
 | `nbkit.why(target)` | The same from Python; `target` is a name, a tensor or `None` |
 | `report.node` | The blamed node, or `None` if nothing is wrong |
-| `report.save(path)` | The full report and a listing of the graph, as text or, for `.html`, as a page |
+| `report.save(path)` | The full report and a listing of up to 3,000 nodes; text, or a page for `.html` |
 
 A report has at most 30 lines and quotes at most six lines of source. The exception keeps torch's
 type and message, and in a script the report follows the traceback. A failure in a replay is a

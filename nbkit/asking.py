@@ -129,6 +129,9 @@ def _about(recording: Recording, target: str | torch.Tensor) -> Report:
     if trouble_of(value) and (story := nans.of_value(history, births, value)):
         return report_of(story, history.program)
     behind = {history.program.producer.get(earlier) for earlier in history.upstream([value])}
+    # A finite loss can still have spoiled the gradients.
+    if first := nans.of_first(history, [node for node in births if node in behind and node.gradient_trouble]):
+        return report_of(first[0], history.program)
     sites = {node.site for node in behind if node}
     if stories := [story for story in mistakes.find(history) if story.node and story.node.site in sites]:
         return report_of(_with_others(stories), history.program)

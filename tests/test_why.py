@@ -60,14 +60,20 @@ def test_a_nan_is_not_blamed_on_an_earlier_one_that_has_nothing_to_do_with_it(nb
     assert headline(nb("%why")) == "NaN was born in `toy` (div): 0 / 0"
 
 
+def test_a_finite_loss_tells_of_the_gradient_that_it_spoiled(nb):
+    nb("w = torch.zeros(1, requires_grad=True)\nloss = w.sqrt().sum()\nloss.backward()")
+    assert headline(nb("%why loss")) == "inf was born in the gradient of `sqrt`: sqrt(0) has no finite slope"
+
+
 def test_a_handled_nan_is_explained_only_when_named(nb):
     nb("raw = torch.zeros(2) / 0\nclean = raw.nan_to_num()")
     assert nb("%why").node is None and nb("%why clean").node is None
     assert nb("%why raw").node.op == "div"
 
 
-def test_a_mask_is_not_blamed_even_when_named(nb):
-    nb("mask = torch.full((2, 2), -torch.inf).triu(1)")
+@pytest.mark.parametrize("mask", ["torch.full((2, 2), -torch.inf).triu(1)", "torch.ones(2, 2).tril().log()"])
+def test_a_mask_is_not_blamed_even_when_named(nb, mask):
+    nb(f"mask = {mask}")
     report = nb("%why mask")
     assert report.node is None and "Its infinities come from a mask" in str(report)
 

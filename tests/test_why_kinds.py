@@ -257,6 +257,12 @@ turned = image.permute(2, 0, 1)  # cause
 (turned + 1).view(-1)
 -> `view` cannot turn (4, 2, 3) into (-1,): its elements are not in order in memory
 
+== view after transpose in graph mode
+%immediate_off
+turned = torch.ones(2, 3).t()  # cause
+(turned + 1).view(-1)
+-> `view` cannot turn (3, 2) into (-1,): its elements are not in order in memory
+
 == state of a recurrent layer
 gru = nn.GRU(3, 4, num_layers=2)
 start = torch.zeros(1, 5, 4)  # cause

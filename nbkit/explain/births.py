@@ -97,7 +97,7 @@ def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
 def first_harmful(history: History, births: Sequence[Node]) -> tuple[Node, Value | None] | None:
     """The first birth that the code did not go on to handle, and a value that it spoiled."""
     for birth in births:
-        forward = birth.trouble is not None and birth.trouble.born and not _is_deliberate(history, birth)
+        forward = birth.trouble is not None and birth.trouble.born and not is_deliberate(history, birth)
         if forward and birth not in history.order:
             if not _handled_later(history, birth):
                 return birth, None
@@ -120,7 +120,7 @@ def spells_nan(node: Node) -> bool:
     return any(math.isnan(number) for number in leaves((node.args, node.kwargs), float))
 
 
-def _is_deliberate(history: History, birth: Node) -> bool:
+def is_deliberate(history: History, birth: Node) -> bool:
     """The log of a table of zeros and ones is another way to write a mask."""
     if plain(birth) != "log" or birth.trouble.nans:
         return False

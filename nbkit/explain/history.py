@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from nbkit.graph.origin import Frame
 from nbkit.graph.program import Program
 
 _LONGEST_EXPRESSION = 28
+_TORCH_LAYERS = os.path.join("torch", "nn", "modules")
 _MAKES_TENSOR = re.compile(r"from_numpy|[tT]ensor\(|asarray")
 _SPELLINGS = {
     "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
@@ -125,7 +127,9 @@ class History:
         if node is None or node.kind is not Kind.OP:
             return _expression(value.site.source) or "operand"
         if node.stack and node.stack[-1].library:
-            return f"{node.module or node.op}(...)"
+            # The op inside one of torch's layers is that layer's result; in a larger model it is not.
+            is_layer = node.module and _TORCH_LAYERS in node.stack[-1].file
+            return f"{node.module if is_layer else node.op}(...)"
         return _expression(node.source) or f"{node.op}(...)"
 
     def code(self, value: Value) -> str:

@@ -44,7 +44,7 @@ def of_value(history: History, births: Sequence[Node], value: Value) -> Story | 
         return _of_outsider(history, births, path[0].outputs[0] if path and path[0].outputs else value, path)
     if path[0].trouble is None or not path[0].trouble.born:
         return None if _only_masks(path[0], value) else _of_outsider(history, births, value, path)
-    return _forward(history, path)
+    return None if finding.is_deliberate(history, path[0]) else _forward(history, path)
 
 
 def of_gradient(history: History, births: Sequence[Node], value: Value) -> Story:

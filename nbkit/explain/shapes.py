@@ -164,7 +164,7 @@ def reshape(case: Case) -> Diagnosis | None:
             clues = size_clues(case, *((value, dim) for dim in dims))
             return Diagnosis(problem, advice, sorted(clues, key=lambda clue: clue.obvious))
     tensor = case.real(value)
-    out_of_order = value.contiguous is False if tensor is None else not tensor.is_contiguous()
+    out_of_order = bool(_reordered(case, value)) if tensor is None else not tensor.is_contiguous()
     if case.op != "view" or not out_of_order or not wanted or wanted.count(-1) > 1:
         return None
     return Diagnosis(
