@@ -51,7 +51,7 @@ def watched_trial(session: Session, feed: Mapping[str, Any]) -> Stepped:
     # Making a runner starts any state that was made in graph mode.
     plan = Session.runner(program, [value for _, value in fed], list(fetched.values())).plan
     tensors = [feeds.as_tensor(name, feed[name], value) for name, value in fed]
-    stepped = step_through(plan, tensors, Watch(BUDGET, LARGEST))
+    stepped = step_through(plan, tensors, Watch(BUDGET, LARGEST, every_pass=True))
     for node, copy in stepped.copies.items():
         if copy.error:
             copy.failed_name = node.name
