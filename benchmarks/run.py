@@ -157,7 +157,9 @@ def measure(function: Callable[..., Any], *args: Any) -> Any:
 
 def table(headings: list[str], rows: list[list[Any]]) -> None:
     def cell(item: Any) -> str:
-        return item if isinstance(item, str) else "–" if item is None else f"{item:.{3 if item < 1000 else 4}g}"
+        return (
+            item if isinstance(item, str) else "–" if item is None else f"{item:.{3 if item < 1000 else 4}g}"
+        )
 
     for row in (headings, ["---"] * len(headings), *rows):
         print(f"| {' | '.join(map(cell, row))} |")
@@ -174,9 +176,17 @@ def speed() -> None:
 
 def peers() -> None:
     present = [peer for peer in PEERS if find_spec(peer.partition(".")[0])]
-    results = {name: [measure(peer_speed, name, peer) or [None, None] for peer in present] for name in workloads.WORKLOADS}
-    table(["One capture, over eager", *present], [[name, *(r[0] for r in row)] for name, row in results.items()])
-    table(["Replay, over eager", *present[:2]], [[name, *(r[1] for r in row[:2])] for name, row in results.items()])
+    results = {
+        name: [measure(peer_speed, name, peer) or [None, None] for peer in present]
+        for name in workloads.WORKLOADS
+    }
+    table(
+        ["One capture, over eager", *present], [[name, *(r[0] for r in row)] for name, row in results.items()]
+    )
+    table(
+        ["Replay, over eager", *present[:2]],
+        [[name, *(r[1] for r in row[:2])] for name, row in results.items()],
+    )
 
 
 def compiled() -> None:
@@ -188,7 +198,10 @@ def size() -> None:
     table(["Steps", "5,000", "10,000", "15,000", "20,000"], [["MB gained", *measure(memory_growth)]])
     headings = ["Nodes", "record, µs", "prune, µs", "generate and run, µs", "fold, µs", "a further cell, ms"]
     table(headings, [[f"{nodes:,}", *measure(scaling, nodes)] for nodes in (5_000, 50_000)])
-    table(["After `import torch`", "seconds"], [["`%load_ext nbkit`", statistics.median(measure(load_time) for _ in range(3))]])
+    table(
+        ["After `import torch`", "seconds"],
+        [["`%load_ext nbkit`", statistics.median(measure(load_time) for _ in range(3))]],
+    )
 
 
 PARTS = {part.__name__: part for part in (speed, size, compiled, peers)}

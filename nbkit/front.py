@@ -29,6 +29,7 @@ Target = str | torch.Tensor
 class Graph:
     """A recording that can be drawn, replayed and saved. It never changes.
 
+    >>> import torch
     >>> graph = trace(lambda x: (x * 2).relu(), torch.zeros(2))
     >>> graph(torch.tensor([-1.0, 3.0]))
     tensor([0., 6.])

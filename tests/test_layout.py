@@ -46,7 +46,9 @@ def test_imports_point_toward_graph(package):
 
 
 def test_only_the_notebook_layer_imports_ipython():
-    users = {p.parent.name for p in FILES for name in imports(p) if name.startswith(("IPython", "ipyw", "anyw"))}
+    users = {
+        p.parent.name for p in FILES for name in imports(p) if name.startswith(("IPython", "ipyw", "anyw"))
+    }
     assert users == {"notebook"}
 
 

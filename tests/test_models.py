@@ -26,15 +26,32 @@ def images(rows=2):
 
 
 ARCHITECTURES = {
-    "gpt2": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50)), tokens),
+    "gpt2": (
+        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50)),
+        tokens,
+    ),
     "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)), tokens),
     "bert": (lambda: hf.BertForMaskedLM(hf.BertConfig(**TEXT)), tokens),
     "t5": (lambda: hf.T5EncoderModel(hf.T5Config(vocab_size=50, d_model=16, d_ff=32, num_layers=2)), tokens),
-    "mamba": (lambda: hf.MambaForCausalLM(hf.MambaConfig(vocab_size=50, hidden_size=16, num_hidden_layers=2)), tokens),
+    "mamba": (
+        lambda: hf.MambaForCausalLM(hf.MambaConfig(vocab_size=50, hidden_size=16, num_hidden_layers=2)),
+        tokens,
+    ),
     "vit": (lambda: hf.ViTModel(hf.ViTConfig(image_size=32, patch_size=8, **SMALL)), images),
-    "resnet": (lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])), images),
-    "convnext": (lambda: hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])), images),
-    "swin": (lambda: hf.SwinModel(hf.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)), images),
+    "resnet": (
+        lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])),
+        images,
+    ),
+    "convnext": (
+        lambda: hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
+        images,
+    ),
+    "swin": (
+        lambda: hf.SwinModel(
+            hf.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
+        ),
+        images,
+    ),
 }
 
 
@@ -93,7 +110,9 @@ def test_a_traced_call_returns_its_own_cache(mode):
 
 
 def packed(lstm, x):
-    sequence = nn.utils.rnn.pack_padded_sequence(x, torch.tensor([3, 5, 2]), batch_first=True, enforce_sorted=False)
+    sequence = nn.utils.rnn.pack_padded_sequence(
+        x, torch.tensor([3, 5, 2]), batch_first=True, enforce_sorted=False
+    )
     return nn.utils.rnn.pad_packed_sequence(lstm(sequence)[0], batch_first=True)[0]
 
 
@@ -130,7 +149,9 @@ def test_200_replayed_steps_match_200_eager_steps(mode):
     batches = [[part[i * 7 : i * 7 + 32] for part in data] for i in range(200)]
 
     def build():
-        model = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
+        model = nn.Sequential(
+            nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10)
+        )
         opt = torch.optim.Adam(model.parameters(), 0.01)
         return model, opt, torch.optim.lr_scheduler.CosineAnnealingLR(opt, 200)
 

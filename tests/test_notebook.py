@@ -49,14 +49,18 @@ def test_nothing_of_ours_is_left_in_mode_off_or_between_cells(nb):
     assert not nb.run("%graph").success
 
 
-@pytest.mark.parametrize("magic", "immediate_on immediate_off mode workspace graph explore replay why".split())
+@pytest.mark.parametrize(
+    "magic", "immediate_on immediate_off mode workspace graph explore replay why".split()
+)
 def test_each_magic_has_help_and_rejects_bad_arguments(nb, magic):
     assert f"%{magic}" in nb.shell.find_line_magic(magic).__doc__
     with pytest.raises(UsageError):
         nb(f"%{magic} --nonsense")
 
 
-@pytest.mark.parametrize("line", ["%mode eager", "%replay y x=", "%replay x=1 x=2", "%%mode\n1", "%workspace 'a"])
+@pytest.mark.parametrize(
+    "line", ["%mode eager", "%replay y x=", "%replay x=1 x=2", "%%mode\n1", "%workspace 'a"]
+)
 def test_bad_arguments_are_usage_errors(nb, line):
     with pytest.raises(UsageError):
         nb(line)
@@ -74,7 +78,13 @@ def test_a_cell_in_another_mode_passes_on_its_error_and_restores_the_mode(nb):
 
 @pytest.mark.parametrize(
     "trouble",
-    ["raise KeyboardInterrupt", "def (", "", "torch.ones(2) @ torch.ones(3)", "import asyncio\nawait asyncio.sleep(0)"],
+    [
+        "raise KeyboardInterrupt",
+        "def (",
+        "",
+        "torch.ones(2) @ torch.ones(3)",
+        "import asyncio\nawait asyncio.sleep(0)",
+    ],
 )
 def test_the_mode_survives(nb, mode, trouble):
     nb(f"%mode {mode}")
@@ -109,7 +119,13 @@ def test_a_node_knows_where_it_came_from_after_its_cell_is_edited(nb, mode):
     nb(f"%mode {mode}\nmodel = nn.Sequential(Block())\ny = model(torch.ones(2, 3)) * 2", "b")
     nb("Block = None", "a")
     product, total = nbkit.get_graph().nodes[2:4]
-    assert (total.op, total.name, total.module, total.shape, total.dtype) == ("add", "scores", "model.0", (2, 2), torch.float32)
+    assert (total.op, total.name, total.module, total.shape, total.dtype) == (
+        "add",
+        "scores",
+        "model.0",
+        (2, 2),
+        torch.float32,
+    )
     own = [(frame.cell, frame.line) for frame in product.stack if not frame.library]
     assert own == [(3, 3), (2, 3)]
     assert product.source.text[slice(*product.source.columns)] == "é @ é.T"
@@ -205,7 +221,9 @@ def test_workspaces_are_apart(nb):
 
 
 def test_the_listing(nb):
-    nb("%immediate_off\nx = nbkit.placeholder('x', ('batch', 3))\nfc = nn.Linear(3, 2)\ny = fc(x).softmax(dim=1)[:, 0]")
+    nb(
+        "%immediate_off\nx = nbkit.placeholder('x', ('batch', 3))\nfc = nn.Linear(3, 2)\ny = fc(x).softmax(dim=1)[:, 0]"
+    )
     assert str(nbkit.get_graph()) == (
         "x = placeholder                       float32 (batch, 3)  # In[2], line 2\n"
         "fc.weight = parameter                 float32 (2, 3)      # In[2], line 3\n"
@@ -217,7 +235,9 @@ def test_the_listing(nb):
 
 
 def test_past_the_limit_a_whole_graph_refuses_and_names_the_loop(nb):
-    nb("%immediate_on\nnbkit.workspace().limit = 100\nx = torch.ones(2)\nw = torch.ones(2, requires_grad=True)")
+    nb(
+        "%immediate_on\nnbkit.workspace().limit = 100\nx = torch.ones(2)\nw = torch.ones(2, requires_grad=True)"
+    )
     nb("total = x * 0\nfor i in range(500):\n    last = w * i\n    total = total + 1")
     with pytest.raises(nbkit.Refusal, match=r"the loop at In\[3\], line 2"):
         nb("%replay")
@@ -256,4 +276,6 @@ def test_a_student_notebook_behaves_as_it_does_without_nbkit(nb, tmp_path):
     assert_close(*seen, rtol=0, atol=0)
     assert ops(nbkit.get_graph("loss")) == ["linear", "dropout", "linear", "cross_entropy"]
     assert_close(nb("%replay states"), nb["states"])
-    assert not any("utils" in frame.file and "data" in frame.file for n in nbkit.get_graph().nodes for frame in n.stack)
+    assert not any(
+        "utils" in frame.file and "data" in frame.file for n in nbkit.get_graph().nodes for frame in n.stack
+    )

@@ -51,6 +51,15 @@ def test_a_merged_value_cannot_be_fed():
         nbkit.get_graph().simplify().run({"b": x})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+def test_numbers_in_arithmetic_give_eagers_bits_whatever_is_fed(dtype):
+    def function(x):
+        return x * 0.9, x / 3, x + 16_777_217, x - 1e-3
+
+    x = (torch.randn(1000) * 9).to(dtype)
+    assert_close(nbkit.trace(function, torch.ones(1000))(x), function(x), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(not compat.has_compiler(), reason="torch.compile needs a C++ compiler")
 def test_a_compiled_step_trains_as_eager_does_and_names_a_failing_node():
     def build():
@@ -83,5 +92,8 @@ def test_compile_says_when_there_is_no_compiler():
     from torch._inductor import config
 
     graph = nbkit.trace(torch.sin, torch.ones(2))
-    with config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.raises(nbkit.Refusal, match=r"needs a C\+\+"):
+    with (
+        config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(nbkit.Refusal, match=r"needs a C\+\+"),
+    ):
         graph.compile()

@@ -24,7 +24,10 @@ flip = Flip.apply
 
 # name: (set-up, body). These replay exactly, on any number of rows once that size is free.
 EXACT = {
-    "write through a view": ("", "y = x + 1\nrow = y.T[2]\ny[:, 1:4] *= 3\nrow.neg_()\nout = y + row[:, None]"),
+    "write through a view": (
+        "",
+        "y = x + 1\nrow = y.T[2]\ny[:, 1:4] *= 3\nrow.neg_()\nout = y + row[:, None]",
+    ),
     "input written in place": ("", "s = x.sum()\nx.mul_(2).unsqueeze_(0)\nout = x + s"),
     "setitem with a mask": ("", "y = x.clone()\ny[y < 0] = 0\ny[:, [0, 2]] = x[:, :2]\nout = y"),
     "out argument": ("total = torch.zeros(6)", "torch.add(total, x.sum(0), out=total)\nout = total * 1"),
@@ -95,7 +98,10 @@ EXACT = {
     ),
     "custom Function": (LINEAR + FLIP, "out = Flip.apply(net(x), 2.0).square().sum()\nout.backward()"),
     "custom Function bound early": (LINEAR + FLIP, "out = flip(net(x), 3.0).square().sum()\nout.backward()"),
-    "checkpoint": (CHECKPOINT, "out = checkpoint(net, x, use_reentrant=False).square().sum()\nout.backward()"),
+    "checkpoint": (
+        CHECKPOINT,
+        "out = checkpoint(net, x, use_reentrant=False).square().sum()\nout.backward()",
+    ),
     "reentrant checkpoint": (
         CHECKPOINT + "first = nn.Linear(6, 6)",
         "gate = x.sigmoid()\nout = checkpoint(lambda h: net(h * gate), first(x), use_reentrant=True).square().sum()\n"
@@ -116,8 +122,14 @@ EXACT = {
         "torch.set_default_dtype(torch.float64)\nt = torch.ones(6)\ntorch.set_default_dtype(torch.float32)\nout = x * t",
     ),
     "unused draw": ("", "torch.randn(5)\nout = F.dropout(x) + torch.randperm(6)"),
-    "seeding": ("from torch import manual_seed", "manual_seed(3)\na = torch.rand(6)\ntorch.manual_seed(3)\nout = x * a"),
-    "forked stream": ("", "with torch.random.fork_rng():\n    a = torch.rand(6)\nout = x * a + torch.rand(6)"),
+    "seeding": (
+        "from torch import manual_seed",
+        "manual_seed(3)\na = torch.rand(6)\ntorch.manual_seed(3)\nout = x * a",
+    ),
+    "forked stream": (
+        "",
+        "with torch.random.fork_rng():\n    a = torch.rand(6)\nout = x * a + torch.rand(6)",
+    ),
     "generator": ("g = torch.Generator().manual_seed(1)", "out = x + torch.randn(6, generator=g)"),
     "generator seeded again": (
         "g = torch.Generator().manual_seed(7)",
@@ -127,7 +139,8 @@ EXACT = {
     "categorical": ("", "d = torch.distributions.Categorical(logits=x)\nout = d.log_prob(d.sample())"),
     "vmap with a closure": (TRANSFORMS, "w = x.mean(0)\nout = vmap(lambda row: net(row * w))(x)"),
     "per-sample gradients": (
-        TRANSFORMS + "f = vmap(grad(lambda p, r: torch.func.functional_call(net, p, (r,)).sin().sum()), (None, 0))",
+        TRANSFORMS
+        + "f = vmap(grad(lambda p, r: torch.func.functional_call(net, p, (r,)).sin().sum()), (None, 0))",
         "out = f(dict(net.named_parameters()), x)['weight']",
     ),
     "vjp": (TRANSFORMS, "y, pull = vjp(torch.sin, x)\nout = pull(y)[0]"),
@@ -141,7 +154,10 @@ EXACT = {
     ),
     "gradient of the input": (LINEAR, "x.requires_grad_()\nnet(x).sin().sum().backward()\nout = x.grad"),
     "complex": ("", "z = torch.fft.rfft(x)\nz.imag.mul_(2)\nout = torch.view_as_real(z.conj() * z)"),
-    "structured results": ("", "top = x.topk(2)\nlow, high = x.aminmax(dim=1)\nout = top.values[:, 1] + high - low"),
+    "structured results": (
+        "",
+        "top = x.topk(2)\nlow, high = x.aminmax(dim=1)\nout = top.values[:, 1] + high - low",
+    ),
     "sizes from data": ("", "rows, _ = (x > 0).nonzero(as_tuple=True)\nout = x[x > 0].sum() + x[rows].sum()"),
     "tensor from tensors": ("", "out = torch.tensor([x.sum(), x.max()]) * 2"),
     "sizes in arithmetic": (
@@ -183,8 +199,14 @@ EXACT = {
         LINEAR + "slow = nn.Linear(6, 2)",
         "slow.load_state_dict({k: (v + slow.state_dict()[k]) / 2 for k, v in net.state_dict().items()})\nout = slow(x)",
     ),
-    "flag set by hand": ("net = nn.Dropout()", "net.training = False\ny = net(x)\nnet.training = True\nout = y + net(x)"),
-    "Variable": (LINEAR, "v = torch.autograd.Variable(x * 2, requires_grad=True)\nnet(v).sin().sum().backward()\nout = v.grad"),
+    "flag set by hand": (
+        "net = nn.Dropout()",
+        "net.training = False\ny = net(x)\nnet.training = True\nout = y + net(x)",
+    ),
+    "Variable": (
+        LINEAR,
+        "v = torch.autograd.Variable(x * 2, requires_grad=True)\nnet(v).sin().sum().backward()\nout = v.grad",
+    ),
     "TorchScript": (
         MLP + "net = torch.jit.script(net)\nf = torch.jit.trace(torch.sin, torch.ones(2))",
         "out = net(f(x * 2)).square().sum()\nout.backward()",
@@ -197,7 +219,10 @@ EXACT = {
 
 # These are exact in immediate mode; graph mode may refuse them.
 IMMEDIATE = {
-    "sparse": ("a = torch.eye(6).to_sparse()", "out = torch.sparse.mm(a, x.T) + x.relu().to_sparse().to_dense().T"),
+    "sparse": (
+        "a = torch.eye(6).to_sparse()",
+        "out = torch.sparse.mm(a, x.T) + x.relu().to_sparse().to_dense().T",
+    ),
     "lazy layer": ("net = nn.LazyLinear(2)", "out = net(x)"),
     "fused encoder": (
         "net = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1).eval()\n"
@@ -226,8 +251,14 @@ REFUSED = {
     "tensor picked from a list": ("i = x[0, :3].argmax().item()\nout = [x, x * 2, x * 3][i]", "i = "),
     "larger of two": ("a, b = x[0, 0], x[0, 0] * 0 - 1.2\nout = max(a, b)", "out = "),
     "shallow copy": ("out = copy.copy(x * 2) + 1", "out = "),
-    "hook on a grad_fn": ("y = x.requires_grad_() * 2\ny.grad_fn.register_prehook(lambda g: g)\nout = y + 1", "y.grad_fn"),
-    "helper that returns a number": ("def peak(t):\n    return t.max().item()\nout = x / peak(x)", "return t"),
+    "hook on a grad_fn": (
+        "y = x.requires_grad_() * 2\ny.grad_fn.register_prehook(lambda g: g)\nout = y + 1",
+        "y.grad_fn",
+    ),
+    "helper that returns a number": (
+        "def peak(t):\n    return t.max().item()\nout = x / peak(x)",
+        "return t",
+    ),
 }
 
 

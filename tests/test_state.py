@@ -240,7 +240,9 @@ def test_a_refusal_says_whether_an_update_was_applied():
     opt = torch.optim.SGD(model.parameters(), 0.1)
     with nbkit.mode("immediate"):
         y = train(model, opt, x) / len(x)
-    with pytest.raises(nbkit.Refusal, match=r"was 5 when recorded, and is 2 now(.|\n)*already been applied.*`step`"):
+    with pytest.raises(
+        nbkit.Refusal, match=r"was 5 when recorded, and is 2 now(.|\n)*already been applied.*`step`"
+    ):
         nbkit.get_graph().run({"x": x[:2]})
 
 
@@ -269,7 +271,9 @@ def test_graph_mode_tensors_become_what_eager_would_have_made():
     assert view.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("use", ["call", "save", "pickle", "load", "copy", "convert", "optimize", "immediate"])
+@pytest.mark.parametrize(
+    "use", ["call", "save", "pickle", "load", "copy", "convert", "optimize", "immediate"]
+)
 def test_a_graph_mode_model_is_real_on_its_first_use(use):
     torch.manual_seed(4)
     eager = build().eval()
@@ -366,7 +370,10 @@ def test_python_cannot_take_the_number_of_a_placeholders_free_size():
     ("feed", "message"),
     [
         ({"x": torch.ones(2, 3)}, "needs a value for `y`"),
-        ({"x": torch.ones(2, 4), "y": torch.ones(2)}, r"float32 \(2, 4\), and the graph needs float32 \(batch, 3\)"),
+        (
+            {"x": torch.ones(2, 4), "y": torch.ones(2)},
+            r"float32 \(2, 4\), and the graph needs float32 \(batch, 3\)",
+        ),
         ({"x": torch.ones(2, 3).double().numpy(), "y": [1, 2]}, r"Convert it with `.to\(torch.float32\)`"),
         ({"x": torch.ones(2, 3), "y": torch.ones(1)}, "`batch` is 2 in `x` but 1 in `y`"),
         ({"x": "text", "y": torch.ones(1)}, "`x` needs a tensor"),

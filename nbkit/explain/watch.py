@@ -13,6 +13,7 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
+from sys import getrefcount
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from nbkit.graph.node import Node, Value
 
 # A result up to this many bytes is kept, for pictures and reports.
 SMALL = 1 << 16
-_QUEUE = 512
+QUEUE = 256
+_RECENT = 1024
 _BIRTHS = 64
 # What a kept tensor costs besides its elements.
 _OVERHEAD = 400
@@ -32,17 +34,21 @@ _OVERHEAD = 400
 class Watch:
     """The kept values of a recording or a stepped replay, and the NaNs born in it."""
 
-    def __init__(self, budget: int = 128 << 20, small: int = SMALL) -> None:
+    def __init__(self, budget: int = 128 << 20, small: int = SMALL, every_pass: bool = False) -> None:
         self.budget = budget
         self.small = small
         # Nodes at which a NaN or infinity began, oldest first: the first one at each site.
         self.births: list[Node] = []
-        # Results that wait for their check: small ones as they are, the others as one number.
-        self._nodes: list[Node] = []
-        self._values: list[Value] = []
+        # The nodes that wait for their check, and their results: by shape, or as one number each.
+        self.waiting: list[Node] = []
+        self.alike: defaultdict[Any, list[Value]] = defaultdict(list)
         self._probes: dict[Value, torch.Tensor] = {}
+        # What is kept, oldest first: (bytes, the values or a function that lets go).
         self._kept: deque[tuple[int, Callable[[], None] | list[Value]]] = deque()
         self._bytes = 0
+        # Of a loop's later passes only the latest are kept, so that their memory is reused while it is warm.
+        self._recent: list[Value] = []
+        self._every_pass = every_pass
 
     def saw(self, node: Node, value: Value, tensor: torch.Tensor, view_of: Value | None) -> None:
         """Keep a result if it is small, and queue its check."""
@@ -56,21 +62,16 @@ class Watch:
                 return
         else:
             value.kept = tensor.detach() if value.requires_grad else tensor
-        if (value.kept is None or not tensor.is_cpu) and _can_be_nan(tensor.dtype):
+        if value.kept is not None and tensor.is_cpu:
+            self.alike[value.shape].append(value)
+        elif _can_be_nan(tensor.dtype):
             self._probes[value] = _probe(tensor)
-        self._nodes.append(node)
-        self._values.append(value)
-
-    def queue(self, node: Node, value: Value) -> None:
-        """`saw` and `after` in one, for a kept result on the CPU with no large operand."""
-        self._nodes.append(node)
-        self._values.append(value)
-        if len(self._values) >= _QUEUE:
-            self.check()
+        if not self.waiting or self.waiting[-1] is not node:
+            self.waiting.append(node)
 
     def after(self, operands: Iterable[Value], results: Iterable[Value]) -> None:
         """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
-        if len(self._values) >= _QUEUE:
+        if len(self.waiting) >= QUEUE:
             return self.check()
         for values in (operands, results):
             for value in values:
@@ -82,7 +83,7 @@ class Watch:
             if tensor.is_cpu:
                 self.check()
             if value.kept is not None and value.live is None:
-                value.kept = value.kept.clone()
+                value.keep(value.kept.clone())
                 value.version = compat.version(value.kept)
 
     def hold(self, size: int, release: Callable[[], None]) -> None:
@@ -91,22 +92,29 @@ class Watch:
 
     def check(self) -> None:
         """Look at everything in the queue."""
-        nodes, values, probes = self._nodes, self._values, self._probes
-        if not values:
+        nodes, alike, probes = self.waiting, self.alike, self._probes
+        if not nodes:
             return
-        self._nodes, self._values, self._probes = [], [], {}
-        alike: defaultdict[Any, list[Value]] = defaultdict(list)
-        for value in values:
-            if value.kept is not None:
-                alike[value.shape, value.dtype, value in probes].append(value)
+        self.waiting, self.alike, self._probes = [], defaultdict(list), {}
         with compat.without_overrides():
             suspects = _suspects(alike.values(), probes)
-            for node, value in zip(nodes, values) if suspects else ():
-                if value in suspects:
-                    self._note(node, evidence.note_result(node, value, probes.get(value, value.kept)))
-        sizes = [len(group) * (group[0].kept.nbytes + _OVERHEAD) for group in alike.values()]  # type: ignore[union-attr]
-        for size, group in zip(sizes, alike.values()):
-            self._spend(size, group)
+            for node in nodes if suspects else ():
+                for value in node.outputs:
+                    if value in suspects:
+                        self._note(node, evidence.note_result(node, value, probes.get(value, value.kept)))
+            first = {value for node in nodes if self._every_pass or not node.repeat for value in node.outputs}
+            for values in (*alike.values(), list(probes)):
+                self._recent += [value for value in values if value not in first] if first else values
+            self._keep([value for value in first if value.live is None or self._every_pass])
+        if len(self._recent) > _RECENT + QUEUE:
+            _let_go(self._recent[:-_RECENT])
+            del self._recent[:-_RECENT]
+
+    def end_of_run(self) -> None:
+        """The last passes of a cell's loops are kept like everything else."""
+        self.check()
+        self._keep(self._recent)
+        self._recent = []
 
     @contextlib.contextmanager
     def backward(self, roots: Sequence[torch.Tensor], nodes: Sequence[Node]) -> Iterator[Backward]:
@@ -119,10 +127,10 @@ class Watch:
             watched.unhook()
 
     def after_backward(self, node: Node, watched: Backward, gradients: Sequence[Any]) -> None:
-        kept = dict(watched.kept_gradients())
-        for value, gradient in kept.items():
-            value.gradient = gradient
-        self._spend(sum(gradient.nbytes + _OVERHEAD for gradient in kept.values()), list(kept))
+        # A gradient is as large as its value, and is counted and let go with it.
+        for value, gradient in watched.kept_gradients():
+            if value.kept is not None:
+                value.gradient = gradient
         if not all_finite(gradients):
             for forward, incoming, outgoing in watched.steps():
                 if forward is not None and all_finite(incoming) and not all_finite(outgoing):
@@ -133,6 +141,11 @@ class Watch:
         if born and len(self.births) < _BIRTHS and not any(evidence.same_birth(node, b) for b in self.births):
             self.births.append(node)
 
+    def _keep(self, values: list[Value]) -> None:
+        if kept := [value for value in values if value.kept is not None]:
+            sizes = (value.kept.nbytes * (1 + value.requires_grad) for value in kept)  # type: ignore[union-attr]
+            self._spend(sum(sizes) + len(kept) * _OVERHEAD, kept)
+
     def _spend(self, size: int, holder: Callable[[], None] | list[Value]) -> None:
         self._kept.append((size, holder))
         self._bytes += size
@@ -142,8 +155,15 @@ class Watch:
             if callable(holder):
                 holder()
             else:
-                for value in holder:
-                    value.kept = value.gradient = None
+                _let_go(holder)
+
+
+def _let_go(values: list[Value]) -> None:
+    for value in values:
+        # More references than ours and the call's mean that the user still has the tensor.
+        if value.weak is None and getrefcount(value.kept) > 2:
+            value.keep(None)
+        value.kept = value.gradient = None
 
 
 class Backward:
@@ -245,23 +265,19 @@ def _can_be_nan(dtype: Any) -> bool:
 
 def _suspects(alike: Iterable[list[Value]], probes: dict[Value, torch.Tensor]) -> set[Value]:
     """The values that may not be finite, found with a few calls for each group of one shape."""
-    groups: list[dict[Value, Any]] = [
-        {value: value.kept for value in group}
-        for group in alike
-        if group[0] not in probes and _can_be_nan(group[0].dtype)
-    ]
+    groups: list[tuple[list[Value], list[Any]]] = [(group, [v.kept for v in group]) for group in alike]
     for device in {probe.device for probe in probes.values()}:
-        groups.append({value: probe for value, probe in probes.items() if probe.device == device})
+        group = [value for value, probe in probes.items() if probe.device == device]
+        groups.append((group, [probes[value] for value in group]))
     found: set[Value] = set()
-    for group in groups:
-        tensors = list(group.values())
+    for group, tensors in groups:
         try:
             together = tensors[0] if len(tensors) == 1 else torch.stack(tensors)
-        except RuntimeError:
-            # Their shapes are free, or were changed in place, so they only look alike.
-            found.update(value for value, tensor in group.items() if not all_finite([tensor]))
+        except (RuntimeError, TypeError):
+            # Their dtypes have no common one, or one was changed or let go since.
+            found.update(value for value, tensor in zip(group, tensors) if not all_finite([tensor]))
             continue
-        if not math.isfinite(abs(_probe(together).item())):
+        if together is not None and not all_finite([together]):
             finite = together.reshape(len(tensors), -1).isfinite().all(dim=1).tolist()
             found.update(value for value, fine in zip(group, finite) if not fine)
     return found

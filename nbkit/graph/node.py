@@ -92,7 +92,7 @@ class Value:
     kept: torch.Tensor | None = None
     gradient: torch.Tensor | None = None
     # The rest is the recorder's bookkeeping; see `record.tracker` and `record.infer`.
-    ref: Callable[[], Any] = staticmethod(lambda: None)
+    weak: Callable[[], Any] | None = None
     version: int | None = None
     large = False
     suspect = False  # it holds a NaN or an infinity
@@ -112,6 +112,16 @@ class Value:
         self.requires_grad = requires_grad
         self.site = site
         self.memory = new_memory()
+
+    def ref(self) -> Any:
+        """The user's own tensor object, if it is alive. With no weak reference, it is the kept one."""
+        return self.kept if self.weak is None else self.weak()
+
+    def keep(self, tensor: torch.Tensor | None) -> None:
+        """Keep another tensor, or none, without losing track of the user's."""
+        if self.weak is None and self.kept is not None:
+            self.weak = weakref.ref(self.kept)
+        self.kept = tensor
 
     def peek(self) -> torch.Tensor | None:
         """The contents, if they are at hand without computing. State is given as it is now."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from nbkit.record.recording import Recording
 from nbkit.record.shortcut import Shortcut
 from nbkit.record.sizes import Symbol
 
+_YOUNG_OBJECTS = 10_000
 MODES = ("off", "immediate", "graph")
 
 
@@ -124,9 +126,18 @@ def _start() -> None:
     state.patches = Patches()
     for part in (patch_tensors, patch_modules, patch_optimizers):
         part.install(state.patches)
+    _collect_less_often(state.patches)
     recording.tracker.begin(naming.namespaces())
     state.recorder.enter()
     compat.push_mode(state.recorder)
+
+
+def _collect_less_often(patches: Patches) -> None:
+    """Nodes form no cycles, yet making them would start the garbage collector every 200 ops."""
+    young, *older = gc.get_threshold()
+    if 0 < young < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS, *older)
+        patches.callback(gc.set_threshold, young, *older)
 
 
 def _stop(for_good: bool) -> None:

@@ -51,7 +51,9 @@ _SPECIAL = (torch.Tensor, Symbol, Standin, np.ndarray)
 
 def active() -> Recorder | None:
     """The recorder that sees this thread's next op. There is none while an op is being handled."""
-    for index in range(compat.mode_count()):
+    index = compat.mode_count()
+    while index:
+        index -= 1
         if isinstance(mode := compat.mode_at(index), Recorder):
             return mode
     return None
@@ -272,7 +274,7 @@ class Recorder(TorchFunctionMode):
     def make_state(self, tensor: torch.Tensor, value: Value, role: str) -> None:
         live = self.tracker.make_live(tensor, value, role)
         live.created, live.pending = True, getattr(tensor, "has_no_value", False)
-        value.kept = None
+        value.keep(None)
         if self.runs:
             self.tracker.preserve(value.memory)
 

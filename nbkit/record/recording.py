@@ -61,6 +61,7 @@ class Recording:
         if self._cell is None:
             return
         (key, start), self._cell = self._cell, None
+        self.watch.end_of_run()
         if self.stack.run in self.forgotten or len(self.nodes) > start:
             self._runs[key] = (self.stack.run, max(len(self.nodes) - start, 0))
         # Tidying takes time in proportion to the recording, so it waits until it is worth as much.
@@ -95,10 +96,10 @@ class Recording:
     def _forget(self) -> None:
         """Drop the oldest quarter, so that the cost per node stays constant."""
         count = len(self.nodes) - self.limit * 3 // 4
-        for node in self.nodes[:count]:
-            known = self.forgotten.get(node.site.run)
-            if node.kind is not Kind.INPUT and (known is None or known.loop() is None):
-                self.forgotten[node.site.run] = node.site
+        for site in {node.site: None for node in self.nodes[:count] if node.kind is not Kind.INPUT}:
+            known = self.forgotten.get(site.run)
+            if known is None or known.loop() is None:
+                self.forgotten[site.run] = site
         del self.nodes[:count]
         self.stack.forget()
         self.tracker.forget_dead()

@@ -11,9 +11,10 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch import get_default_dtype, is_grad_enabled
+from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_view, version_counter
+from nbkit.explain.watch import QUEUE, SMALL
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
 from nbkit.record.immediate import Immediate
@@ -30,20 +31,25 @@ class Shortcut(Immediate):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         op = _simple.get(func)
-        if op is None or self.reads.waiting or any_autocast() or get_default_dtype() is not torch.float32:
+        if op is None or self.reads.waiting or any_autocast() or get_default_dtype() is not float32:
             return self.dispatch(func, args, kwargs, _getframe(1))
-        if kwargs and (kwargs.get("inplace") or not _SPECIAL_OPTIONS.isdisjoint(kwargs)):
-            return self.dispatch(func, args, kwargs, _getframe(1))
-        recording, table = self.recording, self.tracker.table
-        stack = recording.stack
-        place = stack.place(_getframe(1))
-        template, large = [], False
-        for item in (*args, *kwargs.values()) if kwargs else args:
+        items = args
+        if kwargs:
+            if kwargs.get("inplace") or not _SPECIAL_OPTIONS.isdisjoint(kwargs):
+                return self.dispatch(func, args, kwargs, _getframe(1))
+            if not PLAIN.issuperset(map(type, kwargs.values())):
+                items = (*args, *kwargs.values())
+
+        # The operands: plain numbers, and known tensors that nothing has changed.
+        table = self.tracker.table
+        template: tuple[Any, ...] = ()
+        large = False
+        for item in items:
             if type(item) not in PLAIN:
                 value = table.get(id(item))
                 if (
                     value is None
-                    or value.ref() is not item
+                    or (value.kept if value.weak is None else value.weak()) is not item
                     or value.examples
                     or value.version is None
                     or value.version != version_counter(item)
@@ -51,53 +57,59 @@ class Shortcut(Immediate):
                     return self.dispatch(func, args, kwargs, _getframe(1))
                 large = large or value.large
                 item = value
-            template.append(item)
+            template += (item,)
+        recording = self.recording
+        stack = recording.stack
+        place = stack.place(_getframe(1))
         if place.tags:
             return self.dispatch(func, args, kwargs, _getframe(1))
 
-        if kwargs:
-            node = Node(
-                op.name,
-                func,
-                tuple(template[: len(args)]),
-                dict(zip(kwargs, template[len(args) :])),
-                None,
-                place,
-            )
-        else:
-            node = Node(op.name, func, tuple(template), _NO_OPTIONS, None, place)
-        node.scope, node.repeat = stack.scope, place.count
+        node = Node(op.name, func, template, kwargs or _NO_OPTIONS, None, place)
+        if items is not args:
+            node.args, node.kwargs = template[: len(args)], dict(zip(kwargs, template[len(args) :]))
+        node.scope = stack.scope
+        node.repeat = place.count
         place.count += 1
         if not is_grad_enabled():
             node.ambient = NO_GRAD
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
-            self.fail(node, error, _operands(node, args, kwargs))
+            self.fail(node, error, _operands(template, items))
             raise
 
-        watch = recording.watch
+        # The result: one small tensor on the CPU, with memory of its own.
+        key = id(result)
         try:
-            # Sparse, nested and inference tensors raise here.
-            shape, size, version = result.shape, result.nbytes, version_counter(result)
-            known = table.get(id(result))
-            usual = not large and size <= watch.small and result.is_cpu and not is_view(result)
-            usual = usual and (known is None or known.ref() is not result)
+            # Sparse, nested and inference tensors raise here, and so does a tuple.
+            shape, version = result.shape, version_counter(result)
+            usual = not large and result.nbytes <= SMALL and result.is_cpu and not is_view(result)
         except (AttributeError, RuntimeError):
             usual = False
+        for item in items:
+            if item is result:
+                usual = False
         if not usual:
-            return self.record(node, _operands(node, args, kwargs), result, place)
-        tracked = result.requires_grad
-        value = node.result = Value(shape, result.dtype, _CPU, tracked, place)
-        value.ref, value.version = ref(result), version
-        value.kept = result.detach() if tracked else result
-        table[id(result)] = value
+            return self.record(node, _operands(template, items), result, place)
+        watch = recording.watch
+        alike = watch.alike[shape]
+        # Sharing one shape object gives the garbage collector less to do.
+        value = Value(alike[0].shape if alike else shape, result.dtype, _CPU, result.requires_grad, place)
+        node.result = table[key] = value
+        value.version = version
+        if value.requires_grad:
+            value.kept, value.weak = result.detach(), ref(result)
+        else:
+            value.kept = result
         if type(name := place.target) is str:
             value.name = name
             if place.target_is_top:
                 self.tracker.names[name] = value
         recording.append(node)
-        watch.queue(node, value)
+        alike.append(value)
+        watch.waiting.append(node)
+        if len(watch.waiting) >= QUEUE:
+            watch.check()
         return result
 
     def record(self, node: Node, operands: Operands, result: Any, place: Any, role: str | None = None) -> Any:
@@ -118,6 +130,5 @@ class Shortcut(Immediate):
 _NO_OPTIONS: dict[str, Any] = {}
 
 
-def _operands(node: Node, args: Any, kwargs: Any) -> Operands:
-    pairs = zip((*node.args, *node.kwargs.values()), (*args, *(kwargs or {}).values()))
-    return {value: real for value, real in pairs if type(value) is Value}
+def _operands(template: tuple[Any, ...], items: Any) -> Operands:
+    return {value: real for value, real in zip(template, items) if type(value) is Value}

@@ -60,9 +60,9 @@ class Tracker:
         self.table[id(tensor)] = value
         if value.live is not None and value.live.role in ("parameter", "buffer"):
             # Held anyway, and a weak reference would make `torch.utils.swap_tensors` refuse it.
-            value.ref = lambda: tensor
+            value.weak = lambda: tensor
         else:
-            value.ref = weakref.ref(tensor)
+            value.weak = weakref.ref(tensor)
         value.version = compat.version(tensor)
 
     def rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> None:
@@ -84,7 +84,8 @@ class Tracker:
             if value.live is None and value.memory > 0 and value.memory not in self.written:
                 # Changed while nothing was recorded, so no node makes what it holds now.
                 return self.first_sight(tensor, place, module)
-            value.version, value.kept = version, None
+            value.version = version
+            value.keep(None)
         return value
 
     def first_sight(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:

@@ -21,12 +21,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from nbkit import compat
+from nbkit.graph import primitives
 from nbkit.graph.node import Ambient, Built, Kind, Node, Value
 from nbkit.graph.structure import leaves
 from nbkit.replay import guards
+from nbkit.replay.direct import Number, direct
 
 FILENAME = "<nbkit replay>"
 
@@ -56,9 +57,13 @@ def generate(
     fed: Sequence[Value],
     fetched: Sequence[Value],
     intercept: Callable[[Node], bool] = lambda node: False,
+    tuned: bool = True,
 ) -> Code:
-    """An intercepted node runs as `call(node, operands, func, *args, **kwargs)`."""
-    return _Writer(nodes, fed, fetched, intercept).code()
+    """An intercepted node runs as `call(node, operands, func, *args, **kwargs)`.
+
+    Code that is `tuned` for the interpreter is harder for a compiler to read.
+    """
+    return _Writer(nodes, fed, fetched, intercept, tuned).code()
 
 
 class _Writer:
@@ -68,8 +73,9 @@ class _Writer:
         fed: Sequence[Value],
         fetched: Sequence[Value],
         intercept: Callable[[Node], bool],
+        tuned: bool,
     ) -> None:
-        self.nodes, self.fetched, self.intercept = nodes, fetched, intercept
+        self.nodes, self.fetched, self.intercept, self.tuned = nodes, fetched, intercept, tuned
         self.fed = {value: f"f{i}" for i, value in enumerate(fed)}
         self.variable = dict(self.fed)
         self.last_use = {value: node for node in nodes for value in node.inputs}
@@ -112,11 +118,11 @@ class _Writer:
             call = self.call(node, _identity, (node.outputs[0],), {})
             yield call if self.intercept(node) else "pass"
             return
-        call = self.read(node) if node.kind is Kind.INPUT else self.call(node, *_direct(node))
+        tuned = self.tuned and not self.intercept(node)
+        parts = direct(node) if tuned else (node.func, node.args, node.kwargs)
+        call = self.read(node) if node.kind is Kind.INPUT else self.call(node, *parts)
         if node.guard is not None:
-            expected = self.constant(node.guard.expected)
-            check = f"{self.constant(guards.check)}({call}, {expected})"
-            call = check if node.guard.what == "value" else f"if {call} != {expected}: {check}"
+            call = self.guard(node, call, node.guard.expected, tuned)
         elif node.returns_first and not self.intercept(node):
             yield call
             call = self.variable[node.args[0]]
@@ -138,6 +144,14 @@ class _Writer:
         if spare:
             yield f"del {', '.join(spare)}"
             self.free += spare
+
+    def guard(self, node: Node, call: str, expected: Any, tuned: bool) -> str:
+        check = f"{self.constant(guards.check)}({call}, {self.constant(expected)})"
+        if tuned and node.func is primitives.sizes and _recorded_sizes(node) == expected:
+            # With the recorded shape, any part of it is as recorded.
+            tensor = node.args[0]
+            return f"if {self.variable[tensor]}.shape != {self.constant(tensor.shape)}: {check}"
+        return check
 
     def assign(self, value: Value, spare: list[str]) -> str | None:
         if value in self.fed or (value not in self.last_use and value not in self.kept):
@@ -181,6 +195,9 @@ class _Writer:
             return self.variable[item]
         if item is None or kind is bool or (kind in (int, float) and abs(item) < math.inf):
             return repr(item)
+        if kind is Number:
+            fits = f"{self.variable[item.beside]}.dtype is {self.constant(torch.float32)}"
+            return f"({self.constant(item.tensor)} if {fits} else {self.expression(item.number)})"
         if kind is Built:
             return f"{self.constant(item.func)}(*{self.expression(item.args)})"
         if not leaves(item, (Value, Built)):
@@ -218,11 +235,9 @@ def precision(autocast: tuple[tuple[str, torch.dtype], ...], default_dtype: torc
         yield
 
 
-def _direct(node: Node) -> tuple[Any, Any, dict[str, Any]]:
-    """Skip a Python wrapper that costs as much as the op behind it."""
-    if node.func is F.relu and not node.kwargs.get("inplace"):
-        return torch.relu, node.args[:1], {}
-    return node.func, node.args, node.kwargs
+def _recorded_sizes(guard: Node) -> Any:
+    value, dims = guard.args
+    return primitives.sizes(value, dims)
 
 
 def _paths(result: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Value]]:

@@ -92,7 +92,7 @@ class _Stretch:
         self.plan, self.nodes, self.results = plan, nodes, results
         # The node that stands for the stretch sets grad mode and autocast for all of it.
         bare = [node.copy(ambient=Ambient()) for node in nodes]
-        function = codegen.generate(bare, self.operands, results).function
+        function = codegen.generate(bare, self.operands, results, tuned=False).function
         # Torch's own random ops, so that a seed gives what it gives eagerly.
         self.compiled = torch.compile(function, options={"fallback_random": True})
 

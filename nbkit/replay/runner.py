@@ -52,7 +52,7 @@ class Runner:
         results = self.plan.trial(tensors)
         troubled = not all_finite(results)
         if troubled and not any(node.opaque for node in self.plan.nodes):
-            stepped = step_through(self.plan, tensors, Watch())
+            stepped = step_through(self.plan, tensors, Watch(every_pass=True))
             replays.last = Incident(stepped.program, births=stepped.births)
         if not troubled:
             replays.last = None
@@ -105,7 +105,9 @@ class _Step:
         fed = {value: tensor for value, tensor in fed.items() if value in part.producer}
         with streams.untouched(self.runner.streams):
             streams.restore(self.streams)
-            stepped = step_through(Plan(part, list(fed), ()), list(fed.values()), Watch(), repeat=False)
+            stepped = step_through(
+                Plan(part, list(fed), ()), list(fed.values()), Watch(every_pass=True), repeat=False
+            )
         replays.last = Incident(stepped.program, births=stepped.births)
 
 

@@ -121,6 +121,6 @@ class _Observer:
             # A copy, since later writes and the end of the trial would change what was seen.
             small = tensor.layout is torch.strided and tensor.nbytes <= self.watch.small
             seen = tensor.detach().clone() if small else tensor
-            value.ref, value.version = weakref.ref(seen), compat.version(seen)
+            value.weak, value.version = weakref.ref(seen), compat.version(seen)
             self.watch.saw(node, value, seen, None)
         return value
