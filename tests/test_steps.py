@@ -47,6 +47,14 @@ opt.zero_grad(); loss.backward(); opt.step()
     assert_close(by_name(graph.steps({"x": fresh}))["h"].value, h)
 
 
+def test_a_step_has_the_gradient_of_this_trial_without_what_earlier_passes_left():
+    w, x = torch.tensor(3.0, requires_grad=True), torch.tensor(2.0)
+    with nbkit.mode("immediate"):
+        (w * x).backward()
+    assert by_name(nbkit.get_graph().steps({"x": 5.0}))["w"].gradient == 5
+    assert w.grad == 2
+
+
 def test_steps_repeat_the_recorded_draws():
     with nbkit.mode("immediate"):
         dropped = nn.Dropout()(torch.ones(50))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +58,10 @@ def _every_node(node: Node) -> bool:
     return True
 
 
+def _keep_gradient(value: Value, gradient: torch.Tensor | None) -> None:
+    value.gradient = None if gradient is None else gradient.detach().clone()
+
+
 class _Observer:
     def __init__(self, watch: Watch, repeat: bool) -> None:
         self.watch, self.repeat = watch, repeat
@@ -94,12 +99,19 @@ class _Observer:
 
     def _backward(self, node: Node, func: Any, args: Any, kwargs: Any) -> Any:
         with self.watch.backward(leaves(args[:1], torch.Tensor), self.nodes) as watched:
-            result = func(*args, **kwargs)
+            # What arrives in this pass, since `.grad` also holds whatever earlier passes left there.
+            hooks = [
+                leaf.register_hook(partial(_keep_gradient, self.leaves[id(leaf)]))
+                for leaf in watched.leaves
+                if id(leaf) in self.leaves and leaf.nbytes <= self.watch.small
+            ]
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                for hook in hooks:
+                    hook.remove()
         found = [leaf.grad for leaf in watched.leaves] if result is None else result
         self.watch.after_backward(node, watched, found)
-        for leaf in watched.leaves:
-            if leaf.grad is not None and id(leaf) in self.leaves and leaf.nbytes <= self.watch.small:
-                self.leaves[id(leaf)].gradient = leaf.grad.detach().clone()
         return result
 
     def _adopt(self, node: Node, template: Any, result: Any) -> Any:
