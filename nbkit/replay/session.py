@@ -86,7 +86,10 @@ class Session:
     def call(self, inputs: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
         if self.program.signature is None:
-            raise TypeError("Only a graph from `nbkit.trace` can be called. Use `graph.run({name: value})`.")
+            raise TypeError(
+                "Only a graph from `nbkit.trace` can be called, and not once it is pruned. "
+                "Use `graph.run({name: value})`."
+            )
         arguments, template = self.program.signature
         if len(inputs) != len(arguments):
             raise TypeError(
