@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from nbkit.asking import why
 from nbkit.data import CachedReader
 from nbkit.explain.report import NodeError, Report
-from nbkit.front import Graph, fetch, get_graph, load, trace
+from nbkit.front import Graph, fetch, get_graph, load, trace, why
 from nbkit.graph.errors import Refusal
 from nbkit.record.inputs import feed, placeholder
 from nbkit.record.modes import get_mode, mode, set_mode

@@ -23,15 +23,6 @@ _OTHER_MISTAKES = 3
 
 
 def why(target: str | torch.Tensor | None = None) -> Report:
-    """Explain a value, or else the last failure, the first NaN or a likely mistake.
-
-    >>> import torch, nbkit
-    >>> with nbkit.workspace("doubts"), nbkit.mode("immediate"):
-    ...     ratio = torch.zeros(2) / 0
-    ...     report = why("ratio")
-    >>> str(report).splitlines()[0]
-    'NaN was born in `ratio` (div): 0 / 0'
-    """
     if target is not None and not isinstance(target, (str, torch.Tensor)):
         raise TypeError(f"`why` takes a variable's name or a tensor; got a {type(target).__name__}.")
     with modes.paused(), torch.no_grad():

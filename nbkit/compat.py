@@ -62,8 +62,8 @@ class set_aside:
 
 
 def version(tensor: torch.Tensor) -> int | None:
-    """How often the tensor's memory was written; inference tensors do not count."""
-    return None if tensor.is_inference() else tensor._version
+    """How often the tensor's memory was written. Graph-mode and inference tensors do not count."""
+    return None if hasattr(tensor, "has_no_value") or tensor.is_inference() else tensor._version
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
@@ -185,6 +185,8 @@ def seed_entries() -> list[tuple[Any, str]]:
 
 # `Function.apply` goes on to this class, so a patch here also catches an `apply` that was bound earlier.
 FunctionBase = torch.autograd.function._SingleLevelFunction
+# The frame between `module(x)` and its hooks and `forward`.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `model.to()`, `.double()` and `.cuda()` all end here.
 MODULE_CONVERSION = "_apply"
 # Loops until its values are in range, so it only replays as a whole.

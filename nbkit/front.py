@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nbkit.explain.report import Report
 from nbkit.graph import passes, training
 from nbkit.graph.errors import Refusal
 from nbkit.graph.listing import listing
@@ -19,7 +20,6 @@ from nbkit.graph.startup import startup_for
 from nbkit.record import deferred, modes, realize, tracing, workspaces
 from nbkit.record.graph_mode import Unapplied
 from nbkit.record.recording import Recording
-from nbkit.replay.compiled import CompiledSession
 from nbkit.replay.plan import Plan
 from nbkit.replay.session import Session
 
@@ -102,6 +102,8 @@ class Graph:
 
     def compile(self) -> Graph:
         """This graph, run through `torch.compile`. The first run with each shape takes seconds."""
+        from nbkit.replay.compiled import CompiledSession
+
         with modes.paused():
             return Graph(self._program, CompiledSession)
 
@@ -199,6 +201,21 @@ def trace(fn: Callable[..., Any], *inputs: Any, mode: str = "immediate") -> Grap
     """The graph of one call of a function or module. Call it to replay."""
     __tracebackhide__ = True
     return Graph(tracing.trace(fn, inputs, mode))
+
+
+def why(target: Target | None = None) -> Report:
+    """Explain a value, or else the last failure, the first NaN or a likely mistake.
+
+    >>> import torch, nbkit
+    >>> with nbkit.workspace("doubts"), nbkit.mode("immediate"):
+    ...     ratio = torch.zeros(2) / 0
+    ...     report = why("ratio")
+    >>> str(report).splitlines()[0]
+    'NaN was born in `ratio` (div): 0 / 0'
+    """
+    from nbkit import asking
+
+    return asking.why(target)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

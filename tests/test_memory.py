@@ -68,6 +68,15 @@ def test_a_replay_frees_each_value_after_its_last_use():
     assert peaks[0] <= peaks[1] == 2
 
 
+def test_a_loop_keeps_the_values_of_its_first_and_last_passes():
+    x = torch.zeros(1)
+    with nbkit.mode("immediate"):
+        for _ in range(2000):
+            x = x + 1
+    kept = [node.result.peek() is not None for node in nbkit.get_graph().nodes[1:]]
+    assert kept[0] and all(kept[-100:]) and sum(kept) < 1000
+
+
 def test_a_chain_of_20000_nodes_is_pruned_and_replayed():
     x = torch.zeros(1)
     with nbkit.mode("immediate"):

@@ -400,3 +400,11 @@ def test_batches_from_a_cached_reader_feed_a_training_step(tmp_path):
     reader = nbkit.CachedReader(samples, tmp_path / "cache", shuffle=True)
     losses = [step.run(batch, "loss").item() for _ in range(10) for batch in reader]
     assert losses[-1] < losses[0] / 3
+
+
+def test_a_traced_result_with_its_inputs_name_is_what_that_name_fetches(mode):
+    def double(x):
+        x = x * 2
+        return x
+
+    assert nbkit.trace(double, torch.ones(1), mode=mode).run({"x": [4]}, "x").item() == 8

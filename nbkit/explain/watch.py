@@ -24,8 +24,8 @@ from nbkit.graph.node import Node, Value
 
 # A result up to this many bytes is kept, for pictures and reports.
 SMALL = 1 << 16
-QUEUE = 256
-_RECENT = 1024
+QUEUE = 128
+_RECENT = 384
 _BIRTHS = 64
 # What a kept tensor costs besides its elements.
 _OVERHEAD = 400
@@ -34,7 +34,7 @@ _OVERHEAD = 400
 class Watch:
     """The kept values of a recording or a stepped replay, and the NaNs born in it."""
 
-    def __init__(self, budget: int = 128 << 20, small: int = SMALL, every_pass: bool = False) -> None:
+    def __init__(self, budget: int = 64 << 20, small: int = SMALL, every_pass: bool = False) -> None:
         self.budget = budget
         self.small = small
         # Nodes at which a NaN or infinity began, oldest first: the first one at each site.
@@ -64,16 +64,23 @@ class Watch:
             value.kept = tensor.detach() if value.requires_grad else tensor
         if value.kept is not None and tensor.is_cpu:
             self.alike[value.shape].append(value)
-        elif _can_be_nan(tensor.dtype):
+        elif not _can_be_nan(tensor.dtype):
+            pass
+        elif not tensor.is_cpu or not all_finite([tensor]):
             self._probes[value] = _probe(tensor)
+        else:
+            # On the CPU there is nothing to wait for, and this large result is fine.
+            return
         if not self.waiting or self.waiting[-1] is not node:
             self.waiting.append(node)
 
-    def after(self, operands: Iterable[Value], results: Iterable[Value]) -> None:
+    def after(self, node: Node, operands: Iterable[Value]) -> None:
         """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
         if len(self.waiting) >= QUEUE:
             return self.check()
-        for values in (operands, results):
+        if not self.waiting or self.waiting[-1] is not node:
+            return None
+        for values in (operands, node.outputs):
             for value in values:
                 if value.large and value.device.type == "cpu":  # type: ignore[union-attr]
                     return self.check()

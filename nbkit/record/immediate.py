@@ -104,7 +104,7 @@ class Immediate(Recorder):
         if node.writes and self.reads.waiting:
             self.reads.written(node.writes)
         self.finish(node, result, place, role)
-        self.recording.watch.after(operands, node.outputs)
+        self.recording.watch.after(node, operands)
 
     def _adopt(self, node: Node, tensor: torch.Tensor, operands: Operands) -> Value | None:
         value, base, same = new_value(tensor, node.site), None, False

@@ -57,36 +57,31 @@ def _calling(original: Any) -> Any:
         recorder = active()
         if recorder is None:
             return original(module, *args, **kwargs)
-        stack, tracker = recorder.recording.stack, recorder.tracker
-        info = tracker.modules.get(module) or _meet(recorder, module)
+        stack = recorder.recording.stack
+        info = recorder.tracker.modules.get(module) or _meet(recorder, module)
         place = stack.place(sys._getframe(1), info)
-        outer = stack.stop, stack.base, stack.scope
-        if stack.scope is None and recorder.notes:
+        base, scope = stack.base, stack.scope
+        if scope is None and recorder.notes:
             _read_buffers_anew(recorder, (args, kwargs))
         if not recorder.runs and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
             _refuse_lazy(module, place)
-        # Ops inside need to walk the stack only as far as this frame.
-        stack.stop, stack.base = sys._getframe(), place
-        stack.scope = Scope(info, stack.scope, place, flag_of(module))
+        try:
+            training = module.__dict__["training"]
+        except KeyError:
+            training = module.training
+        stack.base, stack.scope = place, Scope(info, scope, place, training)
         try:
             result = original(module, *args, **kwargs)
         except Exception as error:
             _blame_layer(recorder, module, error, (args, kwargs), place)
             raise
         finally:
-            stack.stop, stack.base, stack.scope = outer
+            stack.base, stack.scope = base, scope
         if place.target is not None:
-            tracker.name_result(place.target, result, place.target_is_top)
+            recorder.tracker.name_result(place.target, result, place.target_is_top)
         return result
 
     return call
-
-
-def flag_of(module: Module) -> bool:
-    try:
-        return module.__dict__["training"]
-    except KeyError:
-        return module.training
 
 
 def _meet(recorder: Recorder, module: Module) -> ModuleInfo:

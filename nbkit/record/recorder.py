@@ -17,7 +17,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nbkit import compat
-from nbkit.explain.failure import Failure, explain_failure
 from nbkit.explain.incidents import Incident
 from nbkit.explain.report import in_place_of_traceback
 from nbkit.graph import primitives
@@ -313,6 +312,9 @@ class Recorder(TorchFunctionMode):
 
     def fail(self, node: Node, error: Exception, operands: Operands, stopped_at: Node | None = None) -> None:
         """Keep a failed node, and give torch's own exception the report on it."""
+        # Most of the code is for reports, and need not be loaded until something fails.
+        from nbkit.explain.failure import Failure, explain_failure
+
         if hasattr(error, "nbkit_report"):
             return
         node.error, node.result = f"{type(error).__name__}: {error}", None

@@ -15,13 +15,14 @@ from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_view, version_counter
 from nbkit.explain.watch import QUEUE, SMALL
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Node, Value, new_memory
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import NO_GRAD, PLAIN, Operands, ambient
 
 # The ops that have been seen to return a new tensor without writing or drawing.
 _simple: dict[Any, Op] = {}
+_new = object.__new__
 _CPU = torch.device("cpu")
 # Options with which a simple op is no longer simple.
 _SPECIAL_OPTIONS = frozenset(["requires_grad", "device", "out"])
@@ -64,13 +65,16 @@ class Shortcut(Immediate):
         if place.tags:
             return self.dispatch(func, args, kwargs, _getframe(1))
 
-        node = Node(op.name, func, template, kwargs or _NO_OPTIONS, None, place)
+        # Calling the two constructors would take a tenth of the time.
+        node = _new(Node)
+        node.op, node.func, node.site = op.name, func, place
+        node.args, node.kwargs, node.result = template, kwargs or _NO_OPTIONS, None
         if items is not args:
             node.args, node.kwargs = template[: len(args)], dict(zip(kwargs, template[len(args) :]))
         node.scope = stack.scope
         node.repeat = place.count
         place.count += 1
-        if not is_grad_enabled():
+        if not (grad := is_grad_enabled()):
             node.ambient = NO_GRAD
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
@@ -79,7 +83,6 @@ class Shortcut(Immediate):
             raise
 
         # The result: one small tensor on the CPU, with memory of its own.
-        key = id(result)
         try:
             # Sparse, nested and inference tensors raise here, and so does a tuple.
             shape, version = result.shape, version_counter(result)
@@ -93,11 +96,13 @@ class Shortcut(Immediate):
             return self.record(node, _operands(template, items), result, place)
         watch = recording.watch
         alike = watch.alike[shape]
+        tracked = grad and result.requires_grad
+        value = node.result = table[id(result)] = _new(Value)
         # Sharing one shape object gives the garbage collector less to do.
-        value = Value(alike[0].shape if alike else shape, result.dtype, _CPU, result.requires_grad, place)
-        node.result = table[key] = value
-        value.version = version
-        if value.requires_grad:
+        value.shape = alike[0].shape if alike else shape
+        value.dtype, value.device, value.requires_grad = result.dtype, _CPU, tracked
+        value.site, value.memory, value.version = place, new_memory(), version
+        if tracked:
             value.kept, value.weak = result.detach(), ref(result)
         else:
             value.kept = result

@@ -10,6 +10,7 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
+from nbkit.compat import MODULE_CALL
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, innermost
 from nbkit.record import syntax
 from nbkit.record.sources import Spot, notebook
@@ -62,7 +63,7 @@ class Stack:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        # The walk ends at the frame `stop`, whose stack is `base`.
+        # The walk ends at the running module's call or else at the frame `stop`. Its stack is `base`.
         self.stop: FrameType | None = None
         self.base: Place | None = None
         self.scope: Scope | None = None
@@ -72,9 +73,10 @@ class Stack:
 
     def place(self, frame: Any, module: ModuleInfo | None = None) -> Place:
         """The layers of a `Sequential` are called from one line, so `module` tells them apart."""
-        first, stop, runner = frame, self.stop, notebook.runner
+        first, stop = frame, self.stop
+        end = notebook.runner if self.scope is None else MODULE_CALL
         key: tuple[Any, ...] = (self.base, module)
-        while frame is not stop and frame is not None and (code := frame.f_code) is not runner:
+        while frame is not stop and frame is not None and (code := frame.f_code) is not end:
             key += (id(code), frame.f_lasti)
             frame = frame.f_back
         return self._by_offsets.get(key) or self._first_visit(key, first, frame)
@@ -96,7 +98,7 @@ class Stack:
             self._places.clear()
 
     def _first_visit(self, key: tuple[Any, ...], first: FrameType, end: FrameType | None) -> Place:
-        base = self.base if end is self.stop else None
+        base = self.base if end is self.stop or (end and self.scope) else None
         stretch = stretch_between(first, end, key[2:])
         # Python moves a call to another offset once it has run a few times; its stretch stays the same.
         if (place := self._places.get((base, key[1], stretch))) is None:

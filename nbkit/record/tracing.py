@@ -63,7 +63,7 @@ def trace(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) -> Program
         names = {value.name: value for value in values[:count] if value.name}
         for index, value in enumerate(outputs):
             value.name = value.name or ("output" if len(outputs) == 1 else f"output_{index}")
-            names[value.name if names.get(value.name, value) is value else f"output_{index}"] = value
+            names[f"output_{index}" if names.get(value.name) in outputs[:index] else value.name] = value
         recording.tracker.names = names
         return recording.program(also=values).but(signature=(arguments, template))
 

@@ -8,8 +8,8 @@ from nbkit.explain.incidents import replays
 from nbkit.record import modes, naming
 from nbkit.record.recording import Recording
 
-LIMIT = 100_000
-BUDGET = 128 << 20
+LIMIT = 65_000
+BUDGET = 64 << 20
 
 
 class Workspace:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbkit import compat
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Value
 from nbkit.graph.program import Program
@@ -79,6 +80,7 @@ def _install(value: Value, made: torch.Tensor) -> None:
         return
     if getattr(tensor, "has_no_value", False):
         tensor.become(made)
+        value.examples, value.version = None, compat.version(tensor)
     else:
         with torch.no_grad():
             if tensor.shape == made.shape and tensor.layout is torch.strided:

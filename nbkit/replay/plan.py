@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from nbkit.explain.failure import Failure, explain_failure
 from nbkit.explain.incidents import Incident, replays
 from nbkit.explain.report import NodeError
 from nbkit.graph.errors import Refusal
@@ -21,6 +21,7 @@ from nbkit.replay.trial import has_effects, undone
 
 # call(node, operands, func, *args, **kwargs) runs an intercepted node.
 Interceptor = Callable[..., Any]
+_training = attrgetter("training")
 
 
 class Plan:
@@ -46,6 +47,8 @@ class Plan:
         self.effects = has_effects(self.nodes) or any(v.memory in n.writes for n in self.nodes for v in fed)
         flags = program.keeping(self.nodes).flags if middle else program.flags
         self.flags = [(m, scope) for scope in flags if (m := scope.module.get()) is not None]
+        self.modules = [module for module, _ in self.flags]
+        self.recorded_flags = [scope.training for _, scope in self.flags]
         self._codes: dict[Any, codegen.Code] = {}
 
     def code(self, intercept: Callable[[Node], bool]) -> codegen.Code:
@@ -63,7 +66,8 @@ class Plan:
         """Check everything that can be checked before the first node runs."""
         if self.checks_fit:
             feeds.check_fit(dict(zip(self.fed, tensors)), self.strict)
-        for module, scope in self.flags:
+        changed = list(map(_training, self.modules)) != self.recorded_flags
+        for module, scope in self.flags if changed else ():
             if module.training != scope.training:
                 then, now, call = ("training", "evaluation", "train")
                 if not scope.training:
@@ -99,6 +103,8 @@ class Plan:
                 raise guards.refusal(self.program, self.nodes, node, error.args[0], trial) from None
             if node.kind is Kind.INPUT:
                 raise Refusal(f"`{node.name}`, used at {node.site.quote()}, is no longer there.") from None
+            from nbkit.explain.failure import Failure, explain_failure
+
             fed = dict(zip(self.fed, tensors))
             report = explain_failure(Failure(self.program, node, error, "graph replay", operands, fed))
             replays.last = Incident(self.program, report)

@@ -94,7 +94,7 @@ class _Observer:
         copy.sequence = compat.next_sequence()
         if node.result is not None:
             copy.result = self._adopt(copy, node.result, result)
-        self.watch.after(copy.inputs, copy.outputs)
+        self.watch.after(copy, copy.inputs)
         return result
 
     def _backward(self, node: Node, func: Any, args: Any, kwargs: Any) -> Any:
