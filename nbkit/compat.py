@@ -22,6 +22,9 @@ storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 any_autocast = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 base_of = operator.attrgetter("_base")
+_modules, _tracing_state = torch.nn.modules.module, torch._C._get_tracing_state
+_CALL = torch.nn.Module._call_impl
+PLAIN_CALL = torch.nn.Module._wrapped_call_impl
 is_view = torch.Tensor._is_view
 # Raises for an inference tensor; `version` does not.
 version_counter = operator.attrgetter("_version")
@@ -100,6 +103,23 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module.__dict__.get("_buffers", {})
+
+
+def only_forwards(module: torch.nn.Module) -> bool:
+    """Whether calling a module does nothing but call its `forward`. This is torch's own test."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+        or module._compiled_call_impl
+        or type(module)._call_impl is not _CALL
+        or _tracing_state()
+    )
 
 
 def is_seeded_op(name: str) -> bool:
@@ -185,8 +205,6 @@ def seed_entries() -> list[tuple[Any, str]]:
 
 # `Function.apply` goes on to this class, so a patch here also catches an `apply` that was bound earlier.
 FunctionBase = torch.autograd.function._SingleLevelFunction
-# The frame between `module(x)` and its hooks and `forward`.
-MODULE_CALL = torch.nn.Module._call_impl.__code__
 # `model.to()`, `.double()` and `.cuda()` all end here.
 MODULE_CONVERSION = "_apply"
 # Loops until its values are in range, so it only replays as a whole.

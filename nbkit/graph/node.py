@@ -92,6 +92,7 @@ class Value:
     kept: torch.Tensor | None = None
     gradient: torch.Tensor | None = None
     # The rest is the recorder's bookkeeping; see `record.tracker` and `record.infer`.
+    held: Any = None
     weak: Callable[[], Any] | None = None
     version: int | None = None
     large = False
@@ -114,8 +115,10 @@ class Value:
         self.memory = new_memory()
 
     def ref(self) -> Any:
-        """The user's own tensor object, if it is alive. With no weak reference, it is the kept one."""
-        return self.kept if self.weak is None else self.weak()
+        """The user's own tensor object, if it is alive. State is held; with no weak reference, it is the kept one."""
+        if self.weak is not None:
+            return self.weak()
+        return self.kept if self.held is None else self.held
 
     def keep(self, tensor: torch.Tensor | None) -> None:
         """Keep another tensor, or none, without losing track of the user's."""

@@ -89,7 +89,12 @@ class Inference:
             parts = replace(
                 (question.args, question.kwargs), (Value, np.ndarray), lambda x: _key(x, position)
             )
-            key = (question.func, repr(parts), question.ambient, None if metas else torch.get_default_device())
+            key = (
+                question.func,
+                repr(parts),
+                question.ambient,
+                None if metas else torch.get_default_device(),
+            )
             if key in self._cache:
                 return self._cache[key]
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,9 +70,11 @@ def _calling(original: Any) -> Any:
             training = module.__dict__["training"]
         except KeyError:
             training = module.training
-        stack.base, stack.scope = place, Scope(info, scope, place, training)
+        stack.base, stack.scope, stack.module_call = place, Scope(info, scope, place, training), code
+        # Two frames fewer to run, and to walk for each op.
+        run = module.forward if is_torchs and compat.only_forwards(module) else partial(original, module)
         try:
-            result = original(module, *args, **kwargs)
+            result = run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
             _blame_layer(recorder, module, error, (args, kwargs), place)
             raise
@@ -81,6 +84,7 @@ def _calling(original: Any) -> Any:
             recorder.tracker.name_result(place.target, result, place.target_is_top)
         return result
 
+    code, is_torchs = call.__code__, original is compat.PLAIN_CALL
     return call
 
 

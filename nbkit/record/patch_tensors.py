@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
 from nbkit import compat
@@ -47,6 +48,7 @@ def install(patches: Patches) -> None:
     patches.set(
         torch.overrides, "has_torch_function", partial(_overridden, torch.overrides.has_torch_function)
     )
+    patches.set(F, "handle_torch_function", _handling(F.handle_torch_function))  # type: ignore[attr-defined]
     patches.wrap(torch, "compile", partial(_compile, patches))
     if undo := compat.compiler_off():
         patches.callback(undo)
@@ -164,6 +166,23 @@ def _remove_hook(recorder: Recorder, place: Place, original: Any, handle: Remova
         node = Node("remove_hook", original, (value,), {}, None, place)
         node.writes = (HOOKS,)
         recorder.append(node)
+
+
+def _handling(original: Any) -> Any:
+    """Torch's own way from `F.relu` to a mode takes longer than recording the op does."""
+
+    def handle(func: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not (count := compat.mode_count()) or not isinstance(mode := compat.mode_at(count - 1), Recorder):
+            return original(func, relevant, *args, **kwargs)
+        compat.pop_mode()
+        try:
+            # The stack is walked from the caller of `F.relu`, two frames up.
+            return mode.__torch_function__(func, (), args, kwargs, 3)
+        finally:
+            compat.push_mode(mode)
+
+    return handle
 
 
 def _overridden(original: Any, arguments: Any) -> bool:

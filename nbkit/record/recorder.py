@@ -91,9 +91,12 @@ class Recorder(TorchFunctionMode):
             Role.AUTOGRAD: self._grad_fn,
         }
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, depth: int = 1
+    ) -> Any:
+        """`depth` is how many frames up the call's own code is."""
         __tracebackhide__ = True
-        return self.dispatch(func, args, kwargs, sys._getframe(1))
+        return self.dispatch(func, args, kwargs, sys._getframe(depth))
 
     def dispatch(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         __tracebackhide__ = True

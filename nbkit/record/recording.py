@@ -17,6 +17,7 @@ from nbkit.record.tracker import Tracker
 
 # A recording this small is tidied as soon as a cell is run again.
 _SMALL = 2000
+_SLICE = 512
 
 
 class Recording:
@@ -34,6 +35,7 @@ class Recording:
         self._runs: dict[Hashable, tuple[Run, int]] = {}
         self._cell: tuple[Hashable, int] | None = None
         self._replaced = 0
+        self._untidy = 0
 
     def note(self, kind: Any) -> Any:
         if kind not in self.notes:
@@ -44,7 +46,7 @@ class Recording:
         node.sequence = compat.next_sequence()
         self.nodes.append(node)
         if len(self.nodes) > self.limit:
-            self._forget()
+            self.forget()
 
     def begin_cell(self, key: Hashable, cell: int | None) -> None:
         """Start a run of a cell. It replaces the last run that had the same key."""
@@ -93,13 +95,17 @@ class Recording:
         values = self.tracker.table.values()
         return [v for v in values if hasattr(v.ref(), "has_no_value") and (v.live is None or v.live.pending)]
 
-    def _forget(self) -> None:
-        """Drop the oldest quarter, so that the cost per node stays constant."""
-        count = len(self.nodes) - self.limit * 3 // 4
-        for site in {node.site: None for node in self.nodes[:count] if node.kind is not Kind.INPUT}:
+    def forget(self) -> None:
+        """Drop the oldest few, whose memory the next nodes then reuse."""
+        count = len(self.nodes) - self.limit + min(self.limit // 4, _SLICE)
+        # For each run, the last node to go is enough to name its loop.
+        for site in {n.site.run: n.site for n in self.nodes[:count] if n.kind is not Kind.INPUT}.values():
             known = self.forgotten.get(site.run)
-            if known is None or known.loop() is None:
+            if known is None or not any(frame.loops for frame in known.frames):
                 self.forgotten[site.run] = site
         del self.nodes[:count]
-        self.stack.forget()
-        self.tracker.forget_dead()
+        self._untidy += count
+        if 4 * self._untidy > max(self.limit, _SMALL):
+            self._untidy = 0
+            self.stack.forget()
+            self.tracker.forget_dead()

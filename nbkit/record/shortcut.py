@@ -13,15 +13,18 @@ from weakref import ref
 import torch
 from torch import float32, get_default_dtype, is_grad_enabled
 
-from nbkit.compat import any_autocast, is_view, version_counter
+from nbkit.compat import any_autocast, is_alias, is_view, next_sequence, version_counter
 from nbkit.explain.watch import QUEUE, SMALL
 from nbkit.graph.node import Node, Value, new_memory
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import NO_GRAD, PLAIN, Operands, ambient
 
-# The ops that have been seen to return a new tensor without writing or drawing.
+# The ops that have been seen to return one tensor without writing or drawing.
 _simple: dict[Any, Op] = {}
+# Those among them that have also been seen to share an operand's memory.
+_aliasing: set[Any] = set()
+_TUPLES = (tuple, torch.Size)
 _new = object.__new__
 _CPU = torch.device("cpu")
 # Options with which a simple op is no longer simple.
@@ -29,15 +32,17 @@ _SPECIAL_OPTIONS = frozenset(["requires_grad", "device", "out"])
 
 
 class Shortcut(Immediate):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None, depth: int = 1
+    ) -> Any:
         __tracebackhide__ = True
         op = _simple.get(func)
         if op is None or self.reads.waiting or any_autocast() or get_default_dtype() is not float32:
-            return self.dispatch(func, args, kwargs, _getframe(1))
+            return self.dispatch(func, args, kwargs, _getframe(depth))
         items = args
         if kwargs:
             if kwargs.get("inplace") or not _SPECIAL_OPTIONS.isdisjoint(kwargs):
-                return self.dispatch(func, args, kwargs, _getframe(1))
+                return self.dispatch(func, args, kwargs, _getframe(depth))
             if not PLAIN.issuperset(map(type, kwargs.values())):
                 items = (*args, *kwargs.values())
 
@@ -46,24 +51,27 @@ class Shortcut(Immediate):
         template: tuple[Any, ...] = ()
         large = False
         for item in items:
-            if type(item) not in PLAIN:
-                value = table.get(id(item))
-                if (
-                    value is None
-                    or (value.kept if value.weak is None else value.weak()) is not item
-                    or value.examples
-                    or value.version is None
-                    or value.version != version_counter(item)
-                ):
-                    return self.dispatch(func, args, kwargs, _getframe(1))
+            if type(item) in PLAIN:
+                pass
+            elif (value := table.get(id(item))) is not None and value.held is item and value.examples is None:
+                item = value
+            elif (
+                value is not None
+                and (value.kept is item or value.ref() is item)
+                and value.examples is None
+                and value.version is not None
+                and value.version == version_counter(item)
+            ):
                 large = large or value.large
                 item = value
+            elif not (type(item) in _TUPLES and PLAIN.issuperset(map(type, item))):
+                return self.dispatch(func, args, kwargs, _getframe(depth))
             template += (item,)
         recording = self.recording
         stack = recording.stack
-        place = stack.place(_getframe(1))
+        place = stack.place(_getframe(depth))
         if place.tags:
-            return self.dispatch(func, args, kwargs, _getframe(1))
+            return self.dispatch(func, args, kwargs, _getframe(depth))
 
         # Calling the two constructors would take a tenth of the time.
         node = _new(Node)
@@ -82,12 +90,16 @@ class Shortcut(Immediate):
             self.fail(node, error, _operands(template, items))
             raise
 
-        # The result: one small tensor on the CPU, with memory of its own.
+        # The result: one small tensor on the CPU, with memory of its own or a view of a kept one.
         try:
             # Sparse, nested and inference tensors raise here, and so does a tuple.
             shape, version = result.shape, version_counter(result)
-            usual = not large and result.nbytes <= SMALL and result.is_cpu and not is_view(result)
-        except (AttributeError, RuntimeError):
+            usual = not large and result.nbytes <= SMALL and result.is_cpu
+            if view := is_view(result):
+                usual = usual and template[0].kept is not None and is_alias(items[0], result)
+            elif func in _aliasing:
+                usual = False
+        except (AttributeError, RuntimeError, TypeError):
             usual = False
         for item in items:
             if item is result:
@@ -96,12 +108,14 @@ class Shortcut(Immediate):
             return self.record(node, _operands(template, items), result, place)
         watch = recording.watch
         alike = watch.alike[shape]
-        tracked = grad and result.requires_grad
+        tracked = (grad or view) and result.requires_grad
         value = node.result = table[id(result)] = _new(Value)
         # Sharing one shape object gives the garbage collector less to do.
         value.shape = alike[0].shape if alike else shape
         value.dtype, value.device, value.requires_grad = result.dtype, _CPU, tracked
         value.site, value.memory, value.version = place, new_memory(), version
+        if view:
+            value.memory, value.contiguous = template[0].memory, result.is_contiguous()
         if tracked:
             value.kept, value.weak = result.detach(), ref(result)
         else:
@@ -110,11 +124,14 @@ class Shortcut(Immediate):
             value.name = name
             if place.target_is_top:
                 self.tracker.names[name] = value
-        recording.append(node)
+        node.sequence = next_sequence()
+        recording.nodes.append(node)
         alike.append(value)
         watch.waiting.append(node)
         if len(watch.waiting) >= QUEUE:
             watch.check()
+        if len(recording.nodes) > recording.limit:
+            recording.forget()
         return result
 
     def record(self, node: Node, operands: Operands, result: Any, place: Any, role: str | None = None) -> Any:
@@ -122,13 +139,10 @@ class Shortcut(Immediate):
         super().record(node, operands, result, place, role)
         op, value = KNOWN.get(node.func), node.result
         plain = op is not None and op.writes is None and op.draws is None and op.name not in FROM_DATA
-        if (
-            plain
-            and role is None
-            and type(value) is Value
-            and all(v.memory != value.memory for v in operands)
-        ):
-            _simple[node.func] = op  # type: ignore[assignment]
+        if op is not None and plain and role is None and type(value) is Value:
+            _simple[node.func] = op
+            if any(operand.memory == value.memory for operand in operands):
+                _aliasing.add(node.func)
         return result
 
 

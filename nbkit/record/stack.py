@@ -10,7 +10,6 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
-from nbkit.compat import MODULE_CALL
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, innermost
 from nbkit.record import syntax
 from nbkit.record.sources import Spot, notebook
@@ -67,14 +66,24 @@ class Stack:
         self.stop: FrameType | None = None
         self.base: Place | None = None
         self.scope: Scope | None = None
+        # The code of the patch that calls each module.
+        self.module_call: Any = None
         self._by_offsets: dict[tuple[Any, ...], Place] = {}
         self._places: dict[tuple[Any, ...], Place] = {}
         self._roots: dict[Stretch, Place] = {}
 
     def place(self, frame: Any, module: ModuleInfo | None = None) -> Place:
         """The layers of a `Sequential` are called from one line, so `module` tells them apart."""
+        # The commonest stack by far is one line of a `forward`.
+        if (
+            self.scope is not None
+            and (above := frame.f_back) is not None
+            and above.f_code is self.module_call
+        ):
+            short = (self.base, module, id(frame.f_code), frame.f_lasti)
+            return self._by_offsets.get(short) or self._first_visit(short, frame, above)
         first, stop = frame, self.stop
-        end = notebook.runner if self.scope is None else MODULE_CALL
+        end = notebook.runner if self.scope is None else self.module_call
         key: tuple[Any, ...] = (self.base, module)
         while frame is not stop and frame is not None and (code := frame.f_code) is not end:
             key += (id(code), frame.f_lasti)

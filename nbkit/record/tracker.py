@@ -60,7 +60,7 @@ class Tracker:
         self.table[id(tensor)] = value
         if value.live is not None and value.live.role in ("parameter", "buffer"):
             # Held anyway, and a weak reference would make `torch.utils.swap_tensors` refuse it.
-            value.weak = lambda: tensor
+            value.held, value.weak = tensor, None
         else:
             value.weak = weakref.ref(tensor)
         value.version = compat.version(tensor)
