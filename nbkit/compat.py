@@ -101,6 +101,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module.__dict__.get("_parameters", {})
 
 
+def children_of(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module.__dict__.get("_buffers", {})
 

@@ -17,6 +17,7 @@ from nbkit.graph.node import Node, Value
 from nbkit.graph.program import Program
 from nbkit.graph.prune import prune
 from nbkit.graph.startup import startup_for
+from nbkit.graph.structure import leaves
 from nbkit.record import deferred, modes, realize, tracing, workspaces
 from nbkit.record.graph_mode import Unapplied
 from nbkit.record.recording import Recording
@@ -64,7 +65,7 @@ class Graph:
         __tracebackhide__ = True
         if modes.state.patches is None:
             return self._session.run(feed, fetch, trial)
-        with modes.paused():
+        with _out_of_sight(feed):
             return self._session.run(feed, fetch, trial)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -72,7 +73,7 @@ class Graph:
         __tracebackhide__ = True
         if modes.state.patches is None:
             return self._session.call(inputs)
-        with modes.paused():
+        with _out_of_sight(inputs):
             return self._session.call(inputs)
 
     def prune(self, *targets: Target) -> Graph:
@@ -232,7 +233,8 @@ def fetch(name: str) -> torch.Tensor:
         workspaces.read_variables()
         recording = workspaces.recording_of()
         if name.endswith(".grad") and name not in recording.tracker.names:
-            return fetch(name.removesuffix(".grad")).grad  # type: ignore[return-value]
+            gradient = fetch(name.removesuffix(".grad")).grad
+            return get_graph(name).run(fetch=name, trial=True) if gradient is None else gradient
         value = recording.tracker.names.get(name) or recording.program().find(name)
         if value.memory not in recording.note(Unapplied).written:
             tensor = value.ref() if value.ref() is not None else value.peek()
@@ -240,6 +242,12 @@ def fetch(name: str) -> torch.Tensor:
                 deferred.make_real(tensor)
                 return tensor
         return realize.evaluate(recording, [value], None)[0]
+
+
+def _out_of_sight(given: Any) -> Any:
+    """A replay is not recorded, so its results are inputs that cannot follow what it was `given`."""
+    workspaces.recording_of().tracker.expose(leaves(given, torch.Tensor))
+    return modes.paused()
 
 
 def _recorded(recording: Recording, target: Target) -> Value | None:

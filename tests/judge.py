@@ -7,7 +7,11 @@ from torch.testing import assert_close
 
 import nbkit
 
-PRELUDE = "import copy, math, numpy as np, torch, torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0)\n"
+PRELUDE = """\
+import copy, math, numpy as np, torch, torch.nn.functional as F
+from torch import nn
+torch.manual_seed(0)
+"""
 
 
 def draw(rows, seed):

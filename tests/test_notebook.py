@@ -279,3 +279,12 @@ def test_a_student_notebook_behaves_as_it_does_without_nbkit(nb, tmp_path):
     assert not any(
         "utils" in frame.file and "data" in frame.file for n in nbkit.get_graph().nodes for frame in n.stack
     )
+
+
+def test_an_old_node_that_reads_a_gradient_keeps_its_backward_pass(nb, mode):
+    nb(f"%mode {mode}\nw = torch.ones(1, requires_grad=True)")
+    for _ in range(2):
+        nb("(w * w).sum().backward()\nw = (w - 0.25 * w.grad).detach().requires_grad_()")
+    graph = nbkit.get_graph("w")
+    graph.startup.run()
+    assert graph.run(fetch="w").item() == 0.25

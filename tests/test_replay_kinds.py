@@ -119,7 +119,8 @@ EXACT = {
     "inference mode": (LINEAR, "with torch.inference_mode():\n    y = net(x)\n    y += 1\nout = y * 2"),
     "default dtype": (
         "",
-        "torch.set_default_dtype(torch.float64)\nt = torch.ones(6)\ntorch.set_default_dtype(torch.float32)\nout = x * t",
+        "torch.set_default_dtype(torch.float64)\nt = torch.ones(6)\n"
+        "torch.set_default_dtype(torch.float32)\nout = x * t",
     ),
     "unused draw": ("", "torch.randn(5)\nout = F.dropout(x) + torch.randperm(6)"),
     "seeding": (
@@ -162,7 +163,8 @@ EXACT = {
     "tensor from tensors": ("", "out = torch.tensor([x.sum(), x.max()]) * 2"),
     "sizes in arithmetic": (
         "",
-        "n, d = x.shape\nout = x.view(n * 2, d // 2)[: n - 1].sum() / n**0.5 + torch.arange(n).sum() + torch.zeros(n, 2).numel()",
+        "n, d = x.shape\nout = x.view(n * 2, d // 2)[: n - 1].sum() / n**0.5\n"
+        "out = out + torch.arange(n).sum() + torch.zeros(n, 2).numel()",
     ),
     "manual update": (
         "w = torch.randn(6, requires_grad=True)",
@@ -213,7 +215,8 @@ EXACT = {
     ),
     "looking": (
         "log, total = [], 0.0",
-        "y = x * 2\nprint(y.shape, f'{y.sum():.2f}')\nlog.append(y.max().item())\ntotal += y.sum().item() * len(y)\nout = y + 1",
+        "y = x * 2\nprint(y.shape, f'{y.sum():.2f}')\nlog.append(y.max().item())\n"
+        "total += y.sum().item() * len(y)\nout = y + 1",
     ),
 }
 

@@ -210,7 +210,7 @@ class Noisy(nn.Module):
 
 
 def test_for_eval_refuses_code_that_branched_on_training(mode):
-    with pytest.raises(nbkit.Refusal, match="if self.training:"):
+    with pytest.raises(nbkit.Refusal, match=r"if self.training:"):
         nbkit.trace(Noisy(), torch.ones(2), mode=mode).for_eval()
 
 
@@ -408,3 +408,102 @@ def test_a_traced_result_with_its_inputs_name_is_what_that_name_fetches(mode):
         return x
 
     assert nbkit.trace(double, torch.ones(1), mode=mode).run({"x": [4]}, "x").item() == 8
+
+
+class Probing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+        self.head = nn.Linear(self.body(torch.zeros(2, 4)).size(1), 2)
+        nn.init.orthogonal_(self.body[0].weight)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+def two_models(x):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 2)
+    first(x)
+    nn.init.xavier_uniform_(second.weight)
+    return second
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: Probing(),
+        two_models,
+        lambda x: nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)),
+        lambda x: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2)),
+    ],
+)
+def test_initialisation_is_not_repeated_by_each_run(mode, make):
+    x = torch.randn(5, 4)
+    torch.manual_seed(1)
+    eager = make(x)
+    with nbkit.mode(mode):
+        model = make(x)
+        y = model(x)
+    graph = nbkit.get_graph()
+    torch.manual_seed(1)
+    graph.startup.run()
+    for _ in range(2):
+        assert_close(graph.run(fetch="y"), eager(x))
+    assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_a_graph_mode_tensor_continues_the_autograd_history_of_a_real_one():
+    w = torch.ones(2, requires_grad=True)
+    with nbkit.mode("immediate"):
+        h = w * 3
+    with nbkit.mode("graph"):
+        k = h * 2
+    k.sum().backward()
+    assert w.grad.tolist() == [6, 6]
+
+
+def test_a_graph_mode_tensor_refuses_once_what_it_was_made_from_has_changed():
+    x = torch.ones(2)
+    with nbkit.mode("graph"):
+        model = nn.Linear(2, 2)
+        before, doubled = model.weight.detach().clone(), x * 2
+    nn.init.zeros_(model.weight)
+    x.zero_()
+    for stale in (before, doubled):
+        with pytest.raises(nbkit.Refusal, match="has changed since"):
+            stale + 0
+
+
+def test_a_pruned_graph_needs_only_the_flags_of_its_own_calls(mode):
+    model, x = build(), torch.randn(5, 4)
+    with nbkit.mode(mode):
+        model(x)
+    model.eval()
+    with nbkit.mode(mode):
+        y = model(x)
+    assert_close(nbkit.get_graph("y").run(fetch="y"), model(x))
+
+
+def test_a_replaced_layer_is_refused(mode):
+    model, x = build(), torch.randn(5, 4)
+    graph = nbkit.trace(model, x, mode=mode)
+    graph(x)
+    model[3] = nn.Linear(8, 2)
+    with pytest.raises(nbkit.Refusal, match=r"`model\.3` has been replaced"):
+        graph(x)
+
+
+def test_an_input_with_two_names_is_fed_by_the_one_that_the_code_used(mode):
+    data = torch.ones(2)
+    x = data
+    with nbkit.mode(mode):
+        x = x * 2
+    assert nbkit.get_graph().run({"x": data * 3}, "x").tolist() == [6, 6]
+
+
+def test_the_result_of_another_replay_refuses_a_feed_of_what_it_came_from():
+    inner, x = nbkit.trace(torch.sin, torch.ones(2)), torch.ones(2)
+    with nbkit.mode("immediate"):
+        y = inner(x + 1) + x
+    with pytest.raises(nbkit.Refusal, match="may have been made from `x`"):
+        nbkit.get_graph().run({"x": x * 2})

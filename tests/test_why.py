@@ -42,7 +42,7 @@ def test_a_nan_is_traced_to_its_step_after_the_weights_are_spoiled(nb, limit):
         "  #0 In[5], line 3  loss = (net(torch.ones(4, 2)) * (weight / weight)).mean()",
         "                                                     ^^^^^^^^^^^^^^^",
         "     in the loop at In[5], line 1, after 317 earlier passes through this line",
-        "  weight  float32 (4, 1)  0 at [0, 0]; from In[5], line 2: weight = torch.full((4, 1), abs(step - 317.0))",  # noqa: E501
+        "  weight  float32 (4, 1)  0 at [0, 0]; from In[5], line 2: weight = torch.full((4, 1), abs(step - 317.0))",
         "",
     ]
     assert " ".join(lines[8:]) == (

@@ -71,7 +71,9 @@ def choose(outline: Outline, room: float) -> Folds:
     if outline.options.depth is None:
         _open_what_fits(outline.root, folds, room)
     else:
-        _open_to_depth(outline.root, folds, outline.options.depth)
+        # The levels around the module that was asked for do not count.
+        around = _levels_around(outline.root) if outline.options.module else 0
+        _open_to_depth(outline.root, folds, outline.options.depth + around)
     return folds
 
 
@@ -83,6 +85,14 @@ def _troubled(outline: Outline) -> list[Node]:
     gradients = [node for node in ops if node.gradient_trouble]
     marked = [node for node in ops if node in outline.marks]
     return (failed[-1:] + nans[:1] + gradients[:1] + marked[:1])[:2]
+
+
+def _levels_around(group: Group) -> int:
+    levels = 0
+    while len(group.children) == 1 and group.groups:
+        group = group.groups[0]
+        levels += group.kind in ("module", "function")
+    return max(levels - 1, 0)
 
 
 def _open_to_depth(group: Group, folds: Folds, depth: int) -> None:

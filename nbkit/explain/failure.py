@@ -49,7 +49,7 @@ def _story(case: Case, start: str) -> Story:
         [_row(case, value) for value in dict.fromkeys(operands)],
         found.clues,
         [*_changed_feeds(case), found.advice],
-        said=str(case.failure.error),
+        said=_said(case.failure),
         shapes={v: case.text(v) for v in (*case.operands, *case.failure.fed) if case.shape(v) != v.shape},
     )
 
@@ -103,3 +103,9 @@ def _changed_feeds(case: Case) -> list[str]:
     behind = [v for v in case.upstream(case.operands, lambda v: v not in fed) if v in fed]
     changed = [value for value in behind if value not in case.operands and case.changed(value)]
     return [f"{case.code(v)} was fed as {_type(case, v)}; {_as_recorded(case, v)}." for v in changed[:2]]
+
+
+def _said(failure: Failure) -> str:
+    free = any(isinstance(size, str) for value in failure.node.inputs for size in value.shape)
+    example = free and failure.mode == "graph mode" and any(map(str.isdigit, str(failure.error)))
+    return f"{failure.error} (with an example number for each free size)" if example else str(failure.error)

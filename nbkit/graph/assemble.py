@@ -71,6 +71,9 @@ def without_replaced(nodes: Sequence[Node], also: Collection[Value] = ()) -> lis
     state = find_state(nodes)
     gradients = {memory for node in nodes for memory in node.writes if memory < 0}
     kept = dependencies(nodes, also, roots, {*state, *gradients, HOOKS})
+    # An old node that stays and reads a gradient still needs the old backward pass.
+    if readers := {n for n in kept if n not in roots and any(value.memory < 0 for value in n.inputs)}:
+        kept += dependencies([node for node in nodes if node not in roots], (), readers, state)
     used = [*also, *(value for node in kept for value in node.inputs)]
     # State made in graph mode does not exist until its old nodes have run.
     if waiting := [value for value in used if value.live is not None and value.live.pending]:

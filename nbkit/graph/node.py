@@ -17,6 +17,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.origin import Frame, Scope, Site
+from nbkit.graph.primitives import get_attribute
 from nbkit.graph.structure import leaves, replace
 
 # A size is a number, a free size such as "batch" or "2*batch", or None where it depends on data.
@@ -61,6 +62,8 @@ class Live:
     behind: tuple[Value, ...] = ()
     # Still a graph-mode tensor: its startup has not run.
     pending = False
+    # Its version when that startup had run.
+    first_version: int | None = None
 
     def __init__(self, role: str, tensor: torch.Tensor | None) -> None:
         self.role = role  # "input", "placeholder", "parameter", "buffer" or "leaf"
@@ -71,7 +74,7 @@ class Live:
 
     def get(self) -> torch.Tensor | None:
         if self.slot:
-            return getattr(*self.slot, None)
+            return get_attribute(*self.slot)
         return self._weak() if self.tensor is None else self.tensor
 
     def release(self) -> None:
@@ -188,8 +191,9 @@ class Node:
     random = False
     # The random streams just before it drew, for trials to draw the same.
     draws: Any = None
-    # Recorded in graph mode, so not computed.
+    # Recorded in graph mode, so not computed; and the versions that its real operands had then.
     deferred = False
+    versions: Any = None
     # Left out of listings and pictures.
     quiet = False
     # Recorded in case something uses it, and dropped if nothing does.

@@ -78,6 +78,8 @@ class ModuleInfo:
     kind: str
     # Returns the live module, or None if it is gone.
     get: Any = lambda: None
+    # Where it was found: its parent, the parent's table of children, and its key there.
+    seat: Any = None
 
 
 @dataclass(eq=False, slots=True)

@@ -68,13 +68,20 @@ def convert(state: torch.Tensor, dtype: torch.dtype, device: torch.device) -> to
     return state
 
 
+def get_attribute(module: torch.nn.Module, name: str) -> Any:
+    """What the module stores under a name. `getattr` would run a parametrization's property."""
+    table = table_of(module, name)
+    return table[name] if name in table else None  # noqa: SIM401  A scripted module's tables have no `get`.
+
+
+def table_of(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    tables = (compat.parameters_of(module), compat.buffers_of(module))
+    return next((table for table in tables if name in table), module.__dict__)
+
+
 def set_attribute(module: torch.nn.Module, name: str, value: Any) -> None:
     """Assign past `Module.__setattr__`, so that a graph that does so records nothing."""
-    for table in (compat.parameters_of(module), compat.buffers_of(module)):
-        if name in table:
-            table[name] = value
-            return
-    module.__dict__[name] = value
+    table_of(module, name)[name] = value
 
 
 def set_options(optimizer: torch.optim.Optimizer, options: list[dict[str, Any]]) -> None:

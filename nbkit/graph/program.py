@@ -51,8 +51,8 @@ class Program:
         kept = with_inputs(nodes, self.producer)
         made = {value for node in kept for value in node.outputs}
         names = {name: value for name, value in self.names.items() if value in made}
-        called = {s.module for scope in {node.scope for node in kept} if scope for s in scope.outward()}
-        flags = tuple(scope for scope in self.flags if scope.module in called)
+        called = {s for scope in {node.scope for node in kept} if scope for s in scope.outward()}
+        flags = tuple(scope for scope in self.flags if scope in called)
         return self.but(nodes=kept, **{"names": names, "flags": flags, **changes})
 
     @cached_property

@@ -105,21 +105,30 @@ def _memories(node: Node) -> list[int]:
 
 
 def _initialisation(nodes: Sequence[Node], state: Collection[int]) -> set[Node]:
-    """The nodes that create state, and those that write to it before the next forward pass."""
+    """The nodes that create state, and those that write to it before the next forward pass.
+
+    After a forward pass, state that it did not use can still be initialised or loaded by torch's own means.
+    """
     own: set[Node] = set()
     fresh: set[int] = set()
+    unused: set[int] = set()
     seen: set[Live] = set()
     for node in nodes:
         made = [v for v in node.outputs if v.live and v.live.created and v.memory in state]
         first = [v for v in made if v.live not in seen and node.kind is not Kind.INPUT]
+        known = not any(value.placeholder for value in node.inputs) and not node.error
         if first and not any(value.live is first[0].live for value in node.inputs):
             own.add(node)
             fresh.update(value.memory for value in first)
+            unused.update(value.memory for value in first)
+        elif fresh and known and node.kind is Kind.OP and _in_constructor(node):
+            own.add(node)
         elif _is_forward(node):
             fresh.clear()
-        elif node.writes and node.kind is Kind.OP and not node.error:
+            unused.difference_update(value.memory for value in node.inputs)
+        elif node.writes and node.kind is Kind.OP and known:
             targets = [node.inputs[0].memory] if node.writes == (HOOKS,) else node.writes
-            if fresh.issuperset(targets) and not any(value.placeholder for value in node.inputs):
+            if fresh.issuperset(targets) or (unused.issuperset(targets) and _initialises(node)):
                 own.add(node)
         seen.update(value.live for value in (*node.inputs, *made) if value.live)
     return own
@@ -130,8 +139,23 @@ def _is_forward(node: Node) -> bool:
         return True
     if node.kind is not Kind.OP:
         return False
-    mixes = len(set(node.inputs)) > 1 and not node.writes and any(v.requires_grad for v in node.outputs)
-    return mixes or node.scope is not None
+    tracked = node.ambient.grad and any(value.requires_grad for value in node.outputs)
+    return node.scope is not None or (tracked and len(set(node.inputs)) > 1 and not node.writes)
+
+
+def _in_constructor(node: Node) -> bool:
+    """A constructor may call a layer, to learn a shape or to set up a parametrization."""
+    if node.scope is None:
+        return False
+    *_, outermost = node.scope.outward()
+    return any(frame.function in ("__init__", "register_parametrization") for frame in outermost.site.frames)
+
+
+def _initialises(node: Node) -> bool:
+    return any(
+        frame.library and (frame.unit == "init.py" or frame.function == "load_state_dict")
+        for frame in node.stack
+    )
 
 
 def _plain_draws(nodes: Sequence[Node]) -> set[Node]:

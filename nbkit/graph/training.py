@@ -8,13 +8,13 @@ from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import argument, training_flag
-from nbkit.graph.origin import ModuleInfo, Scope
+from nbkit.graph.origin import Scope
 from nbkit.graph.program import Program
 
 
 def required_flags(nodes: Iterable[Node]) -> tuple[Scope, ...]:
-    """The first call of each module whose flag no earlier `train()` or `eval()` node had set."""
-    first: dict[ModuleInfo, Scope] = {}
+    """The module calls whose flag no earlier `train()` or `eval()` node had set."""
+    required = []
     seen: set[Scope] = set()
     switched: set[int] = set()
     for node in nodes:
@@ -27,8 +27,8 @@ def required_flags(nodes: Iterable[Node]) -> tuple[Scope, ...]:
                 break
             seen.add(scope)
             if id(scope.module.get()) not in switched:
-                first.setdefault(scope.module, scope)
-    return tuple(first.values())
+                required.append(scope)
+    return tuple(required)
 
 
 def for_eval(program: Program) -> Program:

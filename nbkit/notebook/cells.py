@@ -50,9 +50,9 @@ class Cells:
         recording = workspaces.recording_of()
         failure, error = recording.failure, getattr(result, "error_in_exec", None)
         # A failure that the cell's own code caught is none of the user's concern.
-        if failure and failure.report and failure.report.node and error is None:
-            if failure.report.node.site.run is recording.stack.run and recording in modes.state.begun:
-                recording.failure = None
+        node = failure.report.node if failure and failure.report else None
+        if error is None and node and node.site.run is recording.stack.run and recording in modes.state.begun:
+            recording.failure = None
         modes.end_cell()
 
     def cell_of(self, frame: FrameType) -> tuple[int | None, Sequence[str]] | None:

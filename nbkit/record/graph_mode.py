@@ -64,6 +64,7 @@ class GraphMode(Recorder):
         """`like` is a function with the same shapes as `func`; `infer` gives the answers itself."""
         __tracebackhide__ = True
         node, operands = self.begin(op, func, args, kwargs, place)
+        node.versions = {v: v.version for v in operands if v.live is not None and v.version is not None}
         changes_first = op.name == "setitem" or (op.name.startswith("set_") and op.name != "set_")
         if op.name == "set_grad":
             self.unapplied.gradients[node.writes[0]] = len(args) > 1 and args[1] is not None
@@ -282,15 +283,15 @@ class GraphMode(Recorder):
 
     def overlay(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
         """Set an attribute for the code that is being recorded, and for nobody else."""
-        self._overlay.setdefault((id(module), name), [module, name, getattr(module, name, None), None])[3] = (
-            tensor
-        )
+        self._overlay.setdefault(
+            (id(module), name), [module, name, primitives.get_attribute(module, name), None]
+        )[3] = tensor
         primitives.set_attribute(module, name, tensor)
 
     def enter(self) -> None:
         for entry in self._overlay.values():
             module, name, _, ours = entry
-            entry[2] = getattr(module, name, None)
+            entry[2] = primitives.get_attribute(module, name)
             primitives.set_attribute(module, name, ours)
 
     def leave(self, for_good: bool) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -56,12 +57,15 @@ def variables(space: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
-def variable_of(wanted: Any, spaces: list[Mapping[str, Any]]) -> str | None:
-    """The variable that holds this object, or else its key in a small dict, as in a batch."""
+def variable_of(wanted: Any, spaces: list[Mapping[str, Any]], lines: Sequence[str] = ()) -> str | None:
+    """The variable that holds this object, or else its key in a small dict, as in a batch.
+
+    Of several variables, one that the running `lines` mention is taken.
+    """
     for space in spaces:
-        for name, item in variables(space):
-            if item is wanted and name != "self":
-                return name
+        if names := [name for name, item in variables(space) if item is wanted and name != "self"]:
+            words = re.findall(r"\w+", " ".join(lines)) if len(names) > 1 else []
+            return next((word for word in words if word in names), names[0])
     for space in spaces:
         for _, item in variables(space):
             if type(item) is dict and len(item) <= 16:
@@ -97,6 +101,12 @@ class Modules:
                 added.append((module, info))
             if by_user:
                 self._named.add(info)
+            for attribute, child in module.named_children():
+                self._info(child).seat = self._info(child).seat or (
+                    info,
+                    compat.children_of(module),
+                    attribute,
+                )
         return added
 
     def owner_of(self, tensor: torch.Tensor, likely: ModuleInfo | None) -> tuple[ModuleInfo, str, str] | None:

@@ -138,7 +138,7 @@ def _assigning(original: Any) -> Any:
     def assign(module: Module, name: str, value: Any) -> None:
         if isinstance(value, compat.FakeTensor) and _in_fake_call():
             return
-        replaces_tensor = value is None and isinstance(getattr(module, name, None), torch.Tensor)
+        replaces_tensor = value is None and isinstance(primitives.get_attribute(module, name), torch.Tensor)
         (recorded if replaces_tensor or isinstance(value, torch.Tensor) else original)(module, name, value)
 
     return assign
@@ -173,7 +173,7 @@ def _assign(
     tensor: Any,
     registers: bool = False,
 ) -> None:
-    tracker, old = recorder.tracker, getattr(module, name, None)
+    tracker, old = recorder.tracker, primitives.get_attribute(module, name)
     before = tracker.known(old)
     constructing = recorder.recording.stack.scope is None and (
         (registers and old is None)

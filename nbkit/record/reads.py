@@ -60,7 +60,7 @@ class Reads:
 
     def before_op(self, place: Place, arguments: Any) -> None:
         """In `outs.append(x / x.max().item())` the read is more than a look: an op around it follows."""
-        for read, node in list(self._looks.items()):
+        for read in list(self._looks):
             looker = read.stretch.looker
             assert looker is not None
             depth = read.spots.index(looker)
@@ -71,11 +71,10 @@ class Reads:
                 or not syntax.statement_span(looker).contains(now.span)
             ):
                 del self._looks[read]
-            elif now.span.contains(looker.span) and (
-                now.span != looker.span or read.stretch.caller is not looker
-            ):
-                # A helper that only returns a number is simply being called again.
-                if now.span != looker.span or read.own[-1] is looker:
+            elif now.span.contains(looker.span):
+                # With the same span, only a library that read and now computes is using what it read.
+                in_library = read.stretch.caller is not looker and read.own[-1] is looker
+                if now.span != looker.span or in_library:
                     self._keep(self._looks.pop(read))
         if self._arrays:
             known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nbkit import compat
 from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Live, Node, Value, fill, input_node
@@ -85,7 +86,7 @@ class _Evaluation:
             value: tensor
             for node in recorded
             for value in node.outputs
-            if value.live is None and value.memory not in unapplied and (tensor := value.peek()) is not None
+            if value.live is None and value.memory not in unapplied and (tensor := _real(value)) is not None
         }
         needed = dependencies(recorded, values, state=state, given=real)
         sources = {value: input_node(value, Live("input", tensor)) for value, tensor in real.items()}
@@ -96,6 +97,14 @@ class _Evaluation:
                 f"{subject} follows the update recorded at {update.site.quote()}\n"
                 "which graph mode has not applied. Use `%mode off` and run the graph to get the value."
             )
+
+        for node in needed:
+            for value in node.inputs if node.deferred else ():
+                if _changed_since(node, value):
+                    raise Refusal(
+                        f"{subject} needs {f'`{value.name}`' if value.name else 'a tensor'} as it was at "
+                        f"{node.source}, which has changed since.\nRun that line again after `%mode off`."
+                    )
 
     def _update_before(self, recorded: list[Node], needed: list[Node]) -> Node | None:
         """A recorded write to state, before a node that reads that state."""
@@ -115,6 +124,21 @@ class _Evaluation:
             if waiting := [node for node in self.nodes if draws(node) and node.draws is None]:
                 _settle_draws(self.recording.nodes, waiting, in_graph_mode)
         return Plan(Program(self.nodes, state=self.startup.state), (), self.values).trial(())
+
+
+def _real(value: Value) -> torch.Tensor | None:
+    """The user's own tensor if it is unchanged, since a kept copy has no autograd history."""
+    if value.peek() is None:
+        return None
+    return value.ref() if value.requires_grad else value.peek()
+
+
+def _changed_since(node: Node, operand: Value) -> bool:
+    """Only inputs and state: a computed operand that has changed is computed again."""
+    if operand.live is None:
+        return False
+    tensor, then = operand.live.get(), (node.versions or {}).get(operand, operand.live.first_version)
+    return then is not None and tensor is not None and compat.version(tensor) != then
 
 
 def _settle_draws(recorded: list[Node], waiting: list[Node], in_graph_mode: bool) -> None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np

@@ -122,7 +122,7 @@ class Tracker:
         whole = None if hasattr(tensor, "has_no_value") else compat.base_of(tensor)
         if self.known(tensor) or whole is None or (base := self.known(whole)) is None:
             return None
-        if base.live and base.live.role != "input" or not tensor.is_set_to(whole):
+        if (base.live and base.live.role != "input") or not tensor.is_set_to(whole):
             return None
         value = new_value(tensor, place)
         value.memory = base.memory
@@ -141,7 +141,7 @@ class Tracker:
             return owner, None
         spaces = naming.namespaces()
         outside = [space for space in spaces if not isinstance(space.get("self"), torch.nn.Module)]
-        name = naming.variable_of(tensor, outside)
+        name = naming.variable_of(tensor, outside, [spot.frame.text for spot in place.own])
         if not swapped and (name is None or is_parameter):
             self.meet_modules(spaces)
             if owner := self.modules.owner_of(tensor, module):
@@ -265,7 +265,7 @@ class Tracker:
         if value.live is None or value.live.role not in ("parameter", "buffer"):
             return
         # Tied weights keep their first place.
-        if value.live.slot is None or value.live.slot[0] is info.get():
+        if value.live.slot is None or value.live.slot[0] is info.get() or value.live.get() is None:
             value.live.slot = (info.get(), attribute)
             value.name = f"{info.path}.{attribute}"
 

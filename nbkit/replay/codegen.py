@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 
-from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Ambient, Built, Kind, Node, Value
 from nbkit.graph.structure import leaves
@@ -165,8 +164,7 @@ class _Writer:
         assert live is not None
         if live.slot:
             module, name = live.slot
-            tables = (compat.parameters_of(module), compat.buffers_of(module))
-            table = next((table for table in tables if name in table), module.__dict__)
+            table = primitives.table_of(module, name)
             text = f"{self.constant(table)}[{self.constant(name)}]"
         else:
             text = self.constant(live.get())

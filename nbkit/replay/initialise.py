@@ -75,12 +75,14 @@ def _no_node(node: Any) -> bool:
 
 def _install(value: Value, made: torch.Tensor) -> None:
     assert value.live is not None
-    tensor: Any = value.live.get()
+    # A parametrization takes the weight that it replaces out of its module.
+    tensor: Any = value.live.tensor if value.live.get() is None else value.live.get()
     if tensor is None:
         return
     if getattr(tensor, "has_no_value", False):
         tensor.become(made)
-        value.examples, value.version = None, compat.version(tensor)
+        value.examples = None
+        value.version = value.live.first_version = compat.version(tensor)
     else:
         with torch.no_grad():
             if tensor.shape == made.shape and tensor.layout is torch.strided:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from nbkit.graph.program import Program
 from nbkit.graph.prune import skip_producers
 from nbkit.graph.structure import replace
 from nbkit.replay import codegen, feeds, guards, streams
+from nbkit.replay.conditions import Conditions
 from nbkit.replay.trial import has_effects, undone
 
 # call(node, operands, func, *args, **kwargs) runs an intercepted node.
 Interceptor = Callable[..., Any]
-_training = attrgetter("training")
 
 
 class Plan:
@@ -45,10 +44,7 @@ class Plan:
         self.checks_fit = bool(self.strict) or any(value.examples for value in fed)
         self.differentiates = any(node.kind is Kind.BACKWARD or node.opaque for node in self.nodes)
         self.effects = has_effects(self.nodes) or any(v.memory in n.writes for n in self.nodes for v in fed)
-        flags = program.keeping(self.nodes).flags if middle else program.flags
-        self.flags = [(m, scope) for scope in flags if (m := scope.module.get()) is not None]
-        self.modules = [module for module, _ in self.flags]
-        self.recorded_flags = [scope.training for _, scope in self.flags]
+        self.conditions = Conditions([n for n in self.nodes if n not in program.silent], program.flags)
         self._codes: dict[Any, codegen.Code] = {}
 
     def code(self, intercept: Callable[[Node], bool]) -> codegen.Code:
@@ -66,17 +62,7 @@ class Plan:
         """Check everything that can be checked before the first node runs."""
         if self.checks_fit:
             feeds.check_fit(dict(zip(self.fed, tensors)), self.strict)
-        changed = list(map(_training, self.modules)) != self.recorded_flags
-        for module, scope in self.flags if changed else ():
-            if module.training != scope.training:
-                then, now, call = ("training", "evaluation", "train")
-                if not scope.training:
-                    then, now, call = ("evaluation", "training", "eval")
-                raise Refusal(
-                    f"`{scope.module.path}` is in {now} mode, but was in {then} mode at {scope.site.quote()}\n"
-                    f"Call `{scope.module.path}.{call}()` first"
-                    f"{', use `graph.for_eval()`' if scope.training else ''}, or record again."
-                )
+        self.conditions.check()
         if not self.differentiates:
             return tensors
         return [
@@ -162,8 +148,9 @@ class Plan:
             assert node.live is not None
             if source := next((behind[value] for value in node.live.behind if value in behind), None):
                 raise Refusal(
-                    f"The input of {node.site.quote()}\nmay have been made from `{source.name}` by a loader, a "
-                    f"copy or a file, which a replay cannot follow. Feed {f'`{node.name}`' if node.name else 'it'} too."
+                    f"The input of {node.site.quote()}\nmay have been made from `{source.name}` by a loader, "
+                    "a copy, a file or another replay, which this replay cannot follow. "
+                    f"Feed {f'`{node.name}`' if node.name else 'it'} too."
                 )
 
     def _check_not_behind_state(self, given: set[Value]) -> None:

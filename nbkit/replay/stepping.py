@@ -83,11 +83,9 @@ class _Observer:
         self.watch.before_write([(v, t) for v, t in real.items() if v.memory in node.writes])
         if self.repeat and draws(node) and not was_fed:
             streams.repeat(node)
+        backward = node.kind is Kind.BACKWARD
         try:
-            if node.kind is Kind.BACKWARD:
-                result = self._backward(copy, func, args, kwargs)
-            else:
-                result = func(*args, **kwargs)
+            result = self._backward(copy, func, args, kwargs) if backward else func(*args, **kwargs)
         except Exception as error:
             copy.error = f"{type(error).__name__}: {error}"
             raise

@@ -99,7 +99,9 @@ def _gradient(tensor: torch.Tensor) -> Callable[[], None]:
 def _save_object(node: Node, undo: contextlib.ExitStack) -> None:
     target = node.args[0]
     if node.func is primitives.set_attribute:
-        undo.callback(primitives.set_attribute, target, node.args[1], getattr(target, node.args[1], None))
+        undo.callback(
+            primitives.set_attribute, target, node.args[1], primitives.get_attribute(*node.args[:2])
+        )
     elif isinstance(target, torch.nn.Module):
         for module in target.modules():
             undo.callback(primitives.set_attribute, module, "training", module.training)
