@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -136,6 +137,7 @@ def test_markup_is_shown_as_text(page):
     assert page.locator(".nbkit-viewer img").count() == 0 and page.evaluate("window.injected") is None
 
 
+@pytest.mark.skipif(int(version("ipywidgets").split(".")[0]) < 8, reason="JupyterLab 4 needs ipywidgets 8")
 def test_the_toolbar_switches_the_mode(lab, page):
     expect(page.locator(".widget-toggle-button.mod-active")).to_have_text("immediate")
     page.locator(".widget-toggle-button", has_text="graph").click()

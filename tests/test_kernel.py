@@ -34,8 +34,10 @@ def test_an_interrupt_and_an_await_leave_a_real_kernel_recording(tmp_path):
 
 
 def test_in_a_terminal_a_picture_is_a_listing(tmp_path):
-    cells = "%load_ext nbkit\n%immediate_on --i-know\nimport torch\ny = torch.ones(2) * 2\n%graph\n%explore\ny @ y[:1]\n"
+    cells = "%load_ext nbkit\n%immediate_on --i-know\nimport torch\ny = torch.ones(2) * 2\n"
+    cells += "%graph\n%explore\ny @ y[:1]\n"
     command = [sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner", f"--ipython-dir={tmp_path}"]
     shown = subprocess.run(command, input=cells, capture_output=True, text=True, timeout=120).stdout
-    assert shown.count("y = mul(%1, 2)  float32 (2,)  # In[4], line 1") == 2
+    assert "y = mul(%1, 2)  float32 (2,)  # In[4], line 1" in shown
+    assert "it needs a running notebook" in shown
     assert "#0 In[7], line 1  y @ y[:1]" in shown

@@ -288,3 +288,13 @@ def test_an_old_node_that_reads_a_gradient_keeps_its_backward_pass(nb, mode):
     graph = nbkit.get_graph("w")
     graph.startup.run()
     assert graph.run(fetch="w").item() == 0.25
+
+
+def test_a_variable_that_is_only_logged_guards_nothing_until_a_cell_uses_it(nb):
+    nb("x, log = torch.ones(2), []\n%immediate_on")
+    nb("peak = x.max().item()\nlog.append(peak)\nprint(f'{peak:.1f}')\ny = x * 2")
+    assert nb("%replay y x=x * 3").tolist() == [6, 6]
+    nb("%time scale = peak + 1")
+    nb("z = x * scale")
+    with pytest.raises(nbkit.Refusal, match="peak = x"):
+        nb("%replay z x=x * 3")

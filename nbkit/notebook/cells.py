@@ -24,6 +24,7 @@ class Cells:
         self.shell.events.register("post_run_cell", self.after)
         sources.notebook.cell_of = self.cell_of
         sources.notebook.runner = compat.cell_runner(self.shell)
+        sources.notebook.history = self.shell.history_manager.input_hist_parsed
         sources.notebook.variables = self.shell.user_ns
         # `%load_ext` is itself in a cell, whose next line may turn recording on.
         history = unrecorded.cells = self.shell.history_manager.input_hist_raw
@@ -60,11 +61,8 @@ class Cells:
         if filename.startswith("<timed"):
             return self._timed_cell(frame)
         lines = linecache.getlines(filename)
-        if (
-            frame.f_code.co_name == "<module>"
-            and frame.f_back
-            and frame.f_back.f_code is sources.notebook.runner
-        ):
+        is_statement = sources.function_name(frame.f_code) == "<module>"
+        if is_statement and frame.f_back and frame.f_back.f_code is sources.notebook.runner:
             return self.number, lines
         if not re.search(r"<ipython-input-|ipykernel_\d+|ipython-input-\d+", filename):
             return None

@@ -176,8 +176,7 @@ def _assign(
     tracker, old = recorder.tracker, primitives.get_attribute(module, name)
     before = tracker.known(old)
     constructing = recorder.recording.stack.scope is None and (
-        (registers and old is None)
-        or any(spot.code.co_name == "__init__" for spot in place.stretch.spots[-3:])
+        (registers and old is None) or any(spot.function == "__init__" for spot in place.stretch.spots[-3:])
     )
     with compat.set_aside(recorder):
         if (

@@ -12,6 +12,7 @@ from nbkit.graph import assemble
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
+from nbkit.record.logged import without_logged_reads
 from nbkit.record.stack import Stack
 from nbkit.record.tracker import Tracker
 
@@ -72,7 +73,9 @@ class Recording:
 
     def program(self, cells: Collection[int] | None = None, also: Collection[Value] = ()) -> Program:
         self.watch.check()
-        return assemble.assemble(self.nodes, self.tracker.names, self.forgotten, cells, also)
+        return assemble.assemble(
+            without_logged_reads(self.nodes), self.tracker.names, self.forgotten, cells, also
+        )
 
     def named(self) -> dict[str, Value]:
         """The variables that hold a value which a node still makes."""

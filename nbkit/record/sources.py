@@ -33,6 +33,8 @@ class Notebook:
     cell_of: Callable[[FrameType], tuple[int | None, Sequence[str]] | None] = lambda frame: None
     # The function that executes cells: stacks stop there.
     runner: CodeType | None = None
+    # The source of every cell that has run, as Python.
+    history: Sequence[str] = ()
     variables: dict[str, Any] = field(default_factory=dict)
 
 
@@ -49,6 +51,11 @@ class Span(NamedTuple):
 
 def span_of(node: Any) -> Span:
     return Span((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset))
+
+
+def function_name(code: CodeType) -> str:
+    """IPython 7 renames the code of a cell's statements."""
+    return "<module>" if code.co_name.startswith("<cell line:") else code.co_name
 
 
 def is_ours(filename: str) -> bool:
@@ -78,6 +85,7 @@ class Spot:
 
     def __init__(self, frame: FrameType, source: Source, position: tuple[Any, ...]) -> None:
         self.code, self.source = frame.f_code, source
+        self.function = function_name(self.code)
         self.package = str(frame.f_globals.get("__name__"))
         line, end_line, start, end = position
         self.line = line or frame.f_lineno or 0
@@ -96,9 +104,7 @@ class Spot:
         scope = max((i for i, node in enumerate(around) if isinstance(node, FUNCTIONS)), default=-1)
         loops = tuple(node.lineno for node in around[scope + 1 :] if isinstance(node, LOOPS))
         columns = (first, last) if last > first else None
-        return Frame(
-            source.file, self.line, text, source.cell, self.code.co_name, columns, source.library, loops
-        )
+        return Frame(source.file, self.line, text, source.cell, self.function, columns, source.library, loops)
 
     @cached_property
     def path(self) -> list[Any]:

@@ -65,7 +65,7 @@ class Stretch:
             if (found := syntax.target(spot)) != syntax.RETURNED:
                 self.target, self.in_cell, self.in_first = (
                     found,
-                    spot.code.co_name == "<module>",
+                    spot.function == "<module>",
                     spot is spots[0],
                 )
                 break
@@ -120,7 +120,7 @@ def stretch_between(frame: Any, end: FrameType | None, offsets: tuple[int, ...])
 
 
 def _tags(spot: Spot) -> list[str]:
-    package, function = spot.package, spot.code.co_name
+    package, function = spot.package, spot.function
     tags = [
         tag for (start, name), tag in _TAGS.items() if package.startswith(start) and name in (None, function)
     ]

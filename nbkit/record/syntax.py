@@ -74,7 +74,7 @@ def looks(spot: Spot) -> bool | None:
     if not path:
         return False
     first, inner = path[0], path[1:]
-    printed = any(isinstance(node, ast.Call) and _callee(node) in ("print", "display") for node in inner[:1])
+    printed = any(isinstance(node, ast.Call) and callee(node) in ("print", "display") for node in inner[:1])
     if not printed and any(_chooses(outer, child) for outer, child in pairwise(inner)):
         return False
     if any(isinstance(node, ast.Lambda) for node in inner):
@@ -86,9 +86,7 @@ def looks(spot: Spot) -> bool | None:
     if isinstance(first, ast.Expr):
         # With no call around it, it is a cell's last line, on display.
         calls = [node for node in inner[:-1] if isinstance(node, ast.Call)]
-        return (
-            not calls or _is_looking_call(calls[0]) or _callee(calls[0]) in ("round", "float", "int", "len")
-        )
+        return not calls or _is_looking_call(calls[0]) or callee(calls[0]) in ("round", "float", "int", "len")
     if isinstance(first, ast.AugAssign):
         return isinstance(first.op, ast.Add)
     if isinstance(first, ast.Assign):
@@ -109,15 +107,15 @@ def _formats(node: ast.AST) -> bool:
     if isinstance(node, ast.BinOp):
         return isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str)
     return isinstance(node, ast.JoinedStr) or (
-        isinstance(node, ast.Call) and _callee(node) in ("format", "str")
+        isinstance(node, ast.Call) and callee(node) in ("format", "str")
     )
 
 
 def _is_looking_call(call: ast.Call) -> bool:
-    return _callee(call) in _LOOKING_CALLS or _root(call.func) in _LOOKING_OBJECTS
+    return callee(call) in _LOOKING_CALLS or _root(call.func) in _LOOKING_OBJECTS
 
 
-def _callee(call: ast.Call) -> str | None:
+def callee(call: ast.Call) -> str | None:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
 
 
@@ -210,7 +208,7 @@ def _same_scope(node: ast.AST) -> Iterator[Any]:
 
 def text_so_far(spot: Spot) -> str:
     """The source of the function or cell, up to the end of the running statement."""
-    first = 0 if spot.code.co_name == "<module>" else spot.code.co_firstlineno - 1
+    first = 0 if spot.function == "<module>" else spot.code.co_firstlineno - 1
     return "".join(spot.source.lines[first : statement_span(spot).end[0]])
 
 
@@ -248,7 +246,7 @@ def switches_dropout(spot: Spot) -> bool:
     """Whether this read of `training` only switches an op that `for_eval` knows."""
     path = [node for node in statement(spot)[:-1] if not isinstance(node, (ast.keyword, ast.UnaryOp))]
     if path and isinstance(path[-1], ast.Call):
-        return _callee(path[-1]) in TRAINING_FLAG
+        return callee(path[-1]) in TRAINING_FLAG
     if path and isinstance(path[-1], ast.IfExp):
         zero = any(getattr(branch, "value", None) == 0 for branch in (path[-1].body, path[-1].orelse))
         return zero and "drop" in ast.unparse(path[-1])
