@@ -25,6 +25,7 @@ base_of = operator.attrgetter("_base")
 _modules, _tracing_state = torch.nn.modules.module, torch._C._get_tracing_state
 _CALL = torch.nn.Module._call_impl
 PLAIN_CALL = torch.nn.Module._wrapped_call_impl
+split_evenly = torch._C._VariableFunctions.split  # type: ignore[attr-defined]
 is_view = torch.Tensor._is_view
 # Raises for an inference tensor; `version` does not.
 version_counter = operator.attrgetter("_version")

@@ -22,7 +22,7 @@ from nbkit.record import deferred, modes, realize, tracing, workspaces
 from nbkit.record.graph_mode import Unapplied
 from nbkit.record.recording import Recording
 from nbkit.replay.plan import Plan
-from nbkit.replay.session import Session
+from nbkit.replay.replayer import Replayer
 
 Target = str | torch.Tensor
 
@@ -38,9 +38,9 @@ class Graph:
 
     __module__ = "nbkit"
 
-    def __init__(self, program: Program, session: type[Session] = Session) -> None:
+    def __init__(self, program: Program, replayer: type[Replayer] = Replayer) -> None:
         self._program = program
-        self._session = session(program)
+        self._replayer = replayer(program)
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -64,17 +64,17 @@ class Graph:
         """
         __tracebackhide__ = True
         if modes.state.patches is None:
-            return self._session.run(feed, fetch, trial)
+            return self._replayer.run(feed, fetch, trial)
         with _out_of_sight(feed):
-            return self._session.run(feed, fetch, trial)
+            return self._replayer.run(feed, fetch, trial)
 
     def __call__(self, *inputs: Any) -> Any:
         """Replay a traced call, and return what the function returns."""
         __tracebackhide__ = True
         if modes.state.patches is None:
-            return self._session.call(inputs)
+            return self._replayer.call(inputs)
         with _out_of_sight(inputs):
-            return self._session.call(inputs)
+            return self._replayer.call(inputs)
 
     def prune(self, *targets: Target) -> Graph:
         """The graph of what these names or tensors depend on. It reads state as it is when it runs."""
@@ -103,10 +103,10 @@ class Graph:
 
     def compile(self) -> Graph:
         """This graph, run through `torch.compile`. The first run with each shape takes seconds."""
-        from nbkit.replay.compiled import CompiledSession
+        from nbkit.replay.compiled import CompiledReplayer
 
         with modes.paused():
-            return Graph(self._program, CompiledSession)
+            return Graph(self._program, CompiledReplayer)
 
     @cached_property
     def startup(self) -> Graph:
@@ -121,7 +121,7 @@ class Graph:
         from nbkit.replay.steps import steps
 
         with modes.paused():
-            return steps(self._session, feed or {})
+            return steps(self._replayer, feed or {})
 
     def to_dot(self, **options: Any) -> Any:
         """The picture as a `graphviz.Digraph`. The options are those of `draw`."""

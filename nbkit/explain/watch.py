@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -108,7 +109,7 @@ class Watch:
             for node in nodes if suspects else ():
                 for value in node.outputs:
                     if value in suspects:
-                        self._note(node, evidence.note_result(node, value, probes.get(value, value.kept)))
+                        self._note(node, evidence.note_result, value, probes.get(value, value.kept))
             first = {value for node in nodes if self._every_pass or not node.repeat for value in node.outputs}
             for values in (*alike.values(), list(probes)):
                 self._recent += [value for value in values if value not in first] if first else values
@@ -141,9 +142,15 @@ class Watch:
         if not all_finite(gradients):
             for forward, incoming, outgoing in watched.steps():
                 if forward is not None and all_finite(incoming) and not all_finite(outgoing):
-                    self._note(forward, evidence.note_gradient(forward, node, incoming, outgoing))
+                    self._note(forward, evidence.note_gradient, node, incoming, outgoing)
 
-    def _note(self, node: Node, born: bool) -> None:
+    def _note(self, node: Node, take_notes: Callable[..., bool], *about: Any) -> None:
+        try:
+            born = take_notes(node, *about)
+        except Exception as error:
+            # This runs inside the user's ops, which must not fail for it.
+            warnings.warn(f"nbkit could not examine the NaN at {node.source}: {error!r}", stacklevel=1)
+            return
         self.births = [birth for birth in self.births if not birth.site.run.replaced]
         if born and len(self.births) < _BIRTHS and not any(evidence.same_birth(node, b) for b in self.births):
             self.births.append(node)
@@ -260,9 +267,7 @@ def _probe(tensor: torch.Tensor) -> torch.Tensor:
     """One number, computed on the tensor's device, that is not finite if an element is not."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if tensor.itemsize < 4:
-        return tensor.sum(dtype=torch.float32)
-    return tensor.sum()
+    return tensor.sum(dtype=torch.float32) if tensor.itemsize < 4 else tensor.sum()
 
 
 def _can_be_nan(dtype: Any) -> bool:

@@ -12,12 +12,11 @@ import torch
 from nbkit.export import helpers
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Ambient, Kind, Node, Value
+from nbkit.graph.node import Ambient, Kind, Node, Value, values_in
 from nbkit.graph.ops import FROM_DATA, argument
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves, replace
 from nbkit.replay.codegen import with_ambients
-from nbkit.replay.session import values_in
 from nbkit.store import portable
 from nbkit.store.portable import NotPortable
 from nbkit.store.results import without_classes

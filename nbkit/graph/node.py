@@ -18,7 +18,7 @@ import torch
 from nbkit import compat
 from nbkit.graph.origin import Frame, Scope, Site
 from nbkit.graph.primitives import get_attribute
-from nbkit.graph.structure import leaves, replace
+from nbkit.graph.structure import leaves, replace, replace_deep
 
 # A size is a number, a free size such as "batch" or "2*batch", or None where it depends on data.
 Shape = tuple[int | str | None, ...]
@@ -95,19 +95,19 @@ class Value:
     kept: torch.Tensor | None = None
     gradient: torch.Tensor | None = None
     # The rest is the recorder's bookkeeping; see `record.tracker` and `record.infer`.
-    held: Any = None
-    weak: Callable[[], Any] | None = None
-    version: int | None = None
-    large = False
+    held: Any = None  # the tensor, if it is a parameter or buffer
+    weak: Callable[[], Any] | None = None  # or else a weak reference to it
+    version: int | None = None  # torch's count of writes to it, when last seen
+    large = False  # too large to keep
     suspect = False  # it holds a NaN or an infinity
     trouble: Any = None  # and if so, how many; see `explain.evidence`
-    examples: tuple[Any, ...] | None = None
-    placeholder: str | None = None
-    vague = False
-    copied = False
-    declared = False
+    examples: tuple[Any, ...] | None = None  # its type at each example size
+    placeholder: str | None = None  # a placeholder that it depends on
+    vague = False  # a size behind it depends on data
+    copied = False  # made by `deepcopy`
+    declared = False  # named by `feed` or `trace`
     label: str | None = None  # for a free size: how it is written, such as "2*batch"
-    passed: tuple[Any, ...] = ()
+    passed: tuple[Any, ...] = ()  # the ops that returned it unchanged
 
     def __init__(self, shape: Shape, dtype: Any, device: Any, requires_grad: bool, site: Site) -> None:
         self.shape = shape
@@ -167,6 +167,13 @@ def fill(template: Any, lookup: Callable[[Value], Any]) -> Any:
         return item.func(*fill(item.args, lookup)) if isinstance(item, Built) else lookup(item)
 
     return replace(template, (Value, Built), real)
+
+
+def values_in(template: Any) -> list[Value]:
+    """The values in what a traced call took or returned."""
+    found: list[Value] = []
+    replace_deep(template, Value, found.append)
+    return found
 
 
 class Node:

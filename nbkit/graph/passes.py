@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.graph.node import HOOKS, Kind, Live, Node, Value, input_node
+from nbkit.graph.node import HOOKS, Kind, Live, Node, Value, input_node, values_in
 from nbkit.graph.program import Program
 from nbkit.graph.structure import replace, replace_deep
 
@@ -27,7 +27,7 @@ def fold_constants(program: Program, compute: Callable[[Program, Sequence[Value]
     gone = set(folded)
     used_inside = {value for node in folded if node.guard is None for value in node.inputs}
     needed = {value for node in program.nodes if node not in gone for value in node.inputs}
-    needed.update(program.targets, constant - used_inside, program.traced_results())
+    needed.update(program.targets, constant - used_inside, values_in(program.signature))
     kept = [value for node in folded for value in node.outputs if value in needed]
     sources = {}
     for value, tensor in zip(kept, compute(Program(tuple(folded)), kept)):

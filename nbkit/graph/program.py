@@ -14,7 +14,6 @@ import torch
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Scope
-from nbkit.graph.structure import replace_deep
 
 _LISTED = 12
 
@@ -73,12 +72,6 @@ class Program:
     def is_state(self, value: Value) -> bool:
         """Whether this is a parameter, a buffer or a trained leaf itself, rather than a view of one."""
         return value.live is not None and value.memory in self.state
-
-    def traced_results(self) -> list[Value]:
-        """The values that a traced call returns."""
-        found: list[Value] = []
-        replace_deep(self.signature[1] if self.signature else None, Value, found.append)
-        return found
 
     def results(self) -> dict[str, Value]:
         """The named values that this program computes."""

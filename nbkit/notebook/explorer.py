@@ -39,7 +39,7 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, graph: Graph, feed: Mapping[str, Any]) -> None:
         self._graph = graph
-        self._browsing = Browsing(graph._session, graph._marks, feed)
+        self._browsing = Browsing(graph._replayer, graph._marks, feed)
         super().__init__(still=f"nbkit-still-{uuid.uuid4().hex}")
         self._show()
         self.on_msg(lambda widget, message, buffers: self._act(message["action"], message["argument"]))

@@ -14,19 +14,19 @@ from nbkit.draw.render import RenderError, render
 from nbkit.draw.view import View, can_open, fitted
 from nbkit.graph.node import Kind, Node
 from nbkit.notebook import explorer_details
-from nbkit.replay.session import Session
+from nbkit.replay.replayer import Replayer
 from nbkit.replay.steps import watched_trial
 
 
 class Browsing:
-    def __init__(self, session: Session, marks: Mapping[Node, str], feed: Mapping[str, Any]) -> None:
-        self.session, self.feed = session, feed
-        self.outline = Outline(session.program, marks, Options())
+    def __init__(self, replayer: Replayer, marks: Mapping[Node, str], feed: Mapping[str, Any]) -> None:
+        self.replayer, self.feed = replayer, feed
+        self.outline = Outline(replayer.program, marks, Options())
         # The last view that was rendered, with its DOT and its SVG.
         self._drawn: tuple[View, str, str] | None = None
         self.reset()
         if feed:
-            self.step_to(len(session.program.nodes))
+            self.step_to(len(replayer.program.nodes))
 
     # Actions.
 
@@ -38,7 +38,7 @@ class Browsing:
         self.query, self.matches = "", list[Node]()
         self.status = self.problem = ""
         # The nodes that a trial steps through, and the current one.
-        self.order = [node for node in self.session.program.shown if node in self.outline.home]
+        self.order = [node for node in self.replayer.program.shown if node in self.outline.home]
         self.step: int | None = None
         self.stopped_by: Exception | None = None
 
@@ -86,7 +86,7 @@ class Browsing:
 
     def run_to_nan(self) -> None:
         """Stop at the first op with a NaN or a broken gradient; failing that, at the first infinity."""
-        self.step_to(len(self.session.program.nodes))
+        self.step_to(len(self.replayer.program.nodes))
         seen = [self.outline.seen(node) for node in self.order]
         nans = [at for at, node in enumerate(seen) if _has_nans(node.trouble) or node.gradient_trouble]
         found = nans or [at for at, node in enumerate(seen) if node.trouble]
@@ -99,8 +99,8 @@ class Browsing:
     # Their parts.
 
     def _run_trial(self) -> None:
-        stepped = watched_trial(self.session, self.feed)
-        replayed = {node: _not_run(node) for node in self.session.program.shown} | stepped.copies
+        stepped = watched_trial(self.replayer, self.feed)
+        replayed = {node: _not_run(node) for node in self.replayer.program.shown} | stepped.copies
         self.outline.replayed, self.stopped_by = replayed, stepped.error
         self.order = [node for node in stepped.copies if node in self.outline.home]
         self._refold(self.view.folds)

@@ -24,6 +24,7 @@ from nbkit.record.calls import record_call
 from nbkit.record.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.stack import Place
+from nbkit.replay.restart import restart_optimizer, restart_scheduler
 
 
 @dataclass
@@ -64,7 +65,7 @@ def _adding(original: Any) -> Any:
         if (recorder := active()) is not None:
             made_at.setdefault(optimizer, recorder.place())
             known = [recorder.tracker.known(p) for p in optimizer.param_groups[-1]["params"]]
-            _on_restart([value for value in known if value], optimizer, _restart_optimizer)
+            _on_restart([value for value in known if value], optimizer, restart_optimizer)
 
     return add_param_group
 
@@ -139,7 +140,7 @@ def _schedule(
         values = _parameters(recorder, place, optimizer)
         if any(value.live and id(scheduler) not in value.live.restarts for value in values):
             start = copy.deepcopy((scheduler.state_dict(), _options(optimizer)))
-            _on_restart(values, scheduler, partial(_restart_scheduler, start))
+            _on_restart(values, scheduler, partial(restart_scheduler, *start))
     node, _ = _call(recorder, place, scheduler, "step", original, args, kwargs)
     node.op = "scheduler.step"
     if optimizer in (seen := recorder.note(Optimizers)):
@@ -191,7 +192,7 @@ def _note_options(recorder: Recorder, place: Place, optimizer: Optimizer, values
     if last is None or last.run is not place.run:
         node.optional = True
         seen[optimizer] = _Seen(place.run, options, node)
-        _on_restart(values, optimizer, _restart_optimizer)
+        _on_restart(values, optimizer, restart_optimizer)
     else:
         last.options, last.first.optional = options, False
 
@@ -206,18 +207,3 @@ def _on_restart(values: Any, target: Any, restart: Callable[[Any], None]) -> Non
     for value in values:
         if value.live is not None:
             value.live.restarts[id(target)] = call
-
-
-def _restart_optimizer(optimizer: Optimizer) -> None:
-    optimizer.state.clear()
-    if isinstance(optimizer, torch.optim.Adagrad):
-        # The one optimizer that makes its state in its constructor.
-        groups = [dict(group) for group in optimizer.param_groups]
-        start = optimizer.defaults["initial_accumulator_value"]
-        optimizer.state.update(torch.optim.Adagrad(groups, initial_accumulator_value=start).state)
-
-
-def _restart_scheduler(start: Any, scheduler: LRScheduler) -> None:
-    state, options = copy.deepcopy(start)
-    scheduler.load_state_dict(state)
-    primitives.set_options(scheduler.optimizer, options)

@@ -14,9 +14,10 @@ from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves
+from nbkit.record.autograd import Handles
 from nbkit.record.calls import Spy, record_call
 from nbkit.record.patching import Patches, routed
-from nbkit.record.recorder import Handles, Recorder, active
+from nbkit.record.recorder import Recorder, active
 from nbkit.record.stack import Place
 
 

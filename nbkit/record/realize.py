@@ -30,7 +30,7 @@ def realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> None
     """Make a tensor real, and with it the others that its computation passes through."""
     value = tensor.value
     if value.live is not None and value.live.pending and (startup := _whole(recording)).is_state(value):
-        with streams.untouched() if in_graph_mode else contextlib.nullcontext():
+        with streams.untouched(streams.of_nodes(recording.nodes) if in_graph_mode else ()):
             start_waiting(startup, [value])
     else:
         job = _Evaluation(recording, [value], None)
@@ -119,7 +119,7 @@ class _Evaluation:
         return next((updates[value.memory] for value in self.values if value.memory in updates), None)
 
     def run(self, in_graph_mode: bool) -> tuple[Any, ...]:
-        with streams.untouched() if in_graph_mode else contextlib.nullcontext():
+        with streams.untouched(streams.of_nodes(self.recording.nodes) if in_graph_mode else ()):
             start_waiting(self.startup, [node.result for node in self.nodes if node.kind is Kind.INPUT])
             if waiting := [node for node in self.nodes if draws(node) and node.draws is None]:
                 _settle_draws(self.recording.nodes, waiting, in_graph_mode)

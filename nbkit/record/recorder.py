@@ -6,8 +6,7 @@ This is the part that both modes share. `immediate.py` runs each op; `graph_mode
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,11 +18,10 @@ from torch.overrides import TorchFunctionMode
 from nbkit import compat
 from nbkit.explain.incidents import Incident
 from nbkit.explain.report import in_place_of_traceback
-from nbkit.graph import primitives
-from nbkit.graph.node import HOOKS, Ambient, Kind, Node, Value, lost_node
+from nbkit.graph.node import Ambient, Kind, Node, Value, lost_node
 from nbkit.graph.ops import CASTS, FROM_DATA, KNOWN, Op, Role, describe
 from nbkit.graph.structure import leaves, replace
-from nbkit.record.closures import capture
+from nbkit.record.autograd import Autograd
 from nbkit.record.generators import Generators
 from nbkit.record.reads import Reads
 from nbkit.record.recording import Recording
@@ -78,17 +76,17 @@ class Recorder(TorchFunctionMode):
         self.reads = Reads(self)
         # What the patches remember for as long as the mode stays the same, each under its own class.
         self.notes: dict[type, Any] = {}
-        self._recomputed: list[Node] = []
+        self.autograd = Autograd(self)
         self._handlers: dict[Role, Callable[..., Any]] = {
             Role.COMPUTE: self.compute,
             Role.SIZE: self.reads.size,
             Role.LAYOUT: self.reads.layout,
             Role.VALUE: self.reads.value,
-            Role.GRADIENT: self._gradient,
-            Role.BACKWARD: self._backward,
-            Role.HOOK: self._hook,
+            Role.GRADIENT: self.autograd.gradient,
+            Role.BACKWARD: self.autograd.backward,
+            Role.HOOK: self.autograd.hook,
             Role.COPY: self.deepcopy,
-            Role.AUTOGRAD: self._grad_fn,
+            Role.AUTOGRAD: self.autograd.grad_fn,
         }
 
     def __torch_function__(
@@ -124,7 +122,7 @@ class Recorder(TorchFunctionMode):
     # What each mode does its own way.
 
     def compute(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place, **how: Any) -> Any:
-        """Record an op and return its result. See `Immediate.compute` for `how`."""
+        """Record an op and return its result. Each mode takes its own options from `how`."""
         raise NotImplementedError
 
     def unrecorded(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
@@ -144,6 +142,12 @@ class Recorder(TorchFunctionMode):
 
     def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         raise NotImplementedError
+
+    def cleared(self, node: Node, to_none: bool) -> None:
+        """Called when a node has cleared the gradients that it writes."""
+
+    def filled(self, node: Node) -> None:
+        """Called when a node has put gradients into the memories that it writes."""
 
     def enter(self) -> None:
         """Called each time the recorder starts to see ops: at the start of a cell, say."""
@@ -224,7 +228,7 @@ class Recorder(TorchFunctionMode):
             and node.ambient.grad
             and any(v.live and v.memory in node.writes for v in node.inputs)
         ):
-            self._recomputed.append(node)
+            self.autograd.recomputed.append(node)
 
     def lose(self, place: Place, reason: str) -> None:
         self.recording.append(lost_node(None, place, reason))
@@ -331,87 +335,6 @@ class Recorder(TorchFunctionMode):
         )
         self.recording.failure = Incident(program, report)
         attach(error, report)
-
-    def _gradient(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
-        if place.stretch.clears_gradient:
-            # One node does what the test and its body do together, so the body can be skipped.
-            arguments = (args[0], place.stretch.clears_gradient == "none")
-            node = self.effect(Kind.UPDATE, "zero_grad", primitives.clear_gradient, arguments, {}, place)
-            node.writes, node.resets = (-abs(node.args[0].memory),), True
-            self.cleared(node, arguments[1])
-            return primitives.clear_gradient(*arguments) if self.runs else None
-        node, operands = self.begin(op, func, args, kwargs, place)
-        (of,) = operands
-        if (gradient := self.gradient(node, args[0], of)) is None:
-            if not place.stretch.looker:
-                self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
-            return None
-        node.result.memory, node.optional = -abs(of.memory), True
-        node.result.name = of.name and f"{of.name}.grad"
-        self.append(node)
-        self.tracker.name_result(place.target, gradient, place.target_is_top)
-        return gradient
-
-    def cleared(self, node: Node, to_none: bool) -> None:
-        """Called when a node has cleared the gradients that it writes."""
-
-    def _backward(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
-        __tracebackhide__ = True
-        if isinstance(kwargs.get("inputs"), Iterator):
-            kwargs = {**kwargs, "inputs": tuple(kwargs["inputs"])}
-        node, operands = self.begin(op, func, args, kwargs, place)
-        node.kind = Kind.BACKWARD
-        result, reached = self.backward(node, operands, args, kwargs)
-        if result is None:
-            chosen = leaves(node.kwargs.get("inputs"), Value)
-            retained = self.recording.note(Retained)
-            node.writes = tuple(dict.fromkeys([*(-abs(v.memory) for v in chosen or reached), *retained]))
-            retained.clear()
-            self.filled(node)
-        self.finish(node, result, place)
-        # A checkpoint runs its forward again now, and updates its running statistics again.
-        for again in self._recomputed:
-            self.append(again.copy(result=None, returns_first=False, quiet=True, draws=None))
-        self._recomputed.clear()
-        return result
-
-    def filled(self, node: Node) -> None:
-        """Called when a node has put gradients into the memories that it writes."""
-
-    def _grad_fn(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
-        caller = place.stretch.caller
-        if caller is not None and "grad_fn.register_" in caller.frame.text:
-            self.lose(place, "a hook on a `grad_fn` is out of a recorder's sight. Use `tensor.register_hook`")
-        return self.unrecorded(op, func, args, kwargs)
-
-    def _hook(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
-        __tracebackhide__ = True
-        captured, options = capture((args, kwargs), self.tracker.known)
-        node, operands = self.begin(op, func, captured, options, place)
-        try:
-            if self.runs:
-                handle = func(*args, **kwargs)
-            else:
-                handle = func(torch.zeros((), requires_grad=node.args[0].requires_grad), *args[1:], **kwargs)
-        except RuntimeError as error:
-            self.fail(node, error, operands)
-            raise
-        node.writes = (HOOKS,)
-        if handle is None:
-            self.recording.note(Retained).append(-abs(node.args[0].memory))
-        else:
-            node.result, node.opaque = Value((), None, None, False, place), True
-            self.recording.note(Handles)[handle] = node.result
-        self.append(node)
-        return handle
-
-
-class Retained(list[int]):
-    """The gradients that `retain_grad` asked the next backward pass to keep."""
-
-
-class Handles(weakref.WeakKeyDictionary[Any, Value]):
-    """The handles of recorded hooks, so that their `remove()` can be recorded too."""
 
 
 def attach(error: Exception, report: Any) -> None:

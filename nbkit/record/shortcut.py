@@ -1,7 +1,7 @@
 """The commonest case of immediate mode, written out in one function.
 
-Most ops take known tensors and return one new, small tensor. `Immediate.compute` handles those too,
-and is the one to read; this makes the same node with a third of the work, and hands over all else.
+Most ops take known tensors and return one tensor. `Immediate.compute` handles those too,
+and is the one to read; this makes the same node with less work, and hands over all else.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_alias, is_view, next_sequence, version_counter
-from nbkit.explain.watch import QUEUE, SMALL
+from nbkit.explain.watch import QUEUE, SMALL, all_finite
 from nbkit.graph.node import Node, Value, new_memory
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
 from nbkit.record.immediate import Immediate
@@ -90,15 +90,17 @@ class Shortcut(Immediate):
             self.fail(node, error, _operands(template, items))
             raise
 
-        # The result: one small tensor on the CPU, with memory of its own or a view of a kept one.
+        # The result: one tensor on the CPU. A small one is kept, and a large one checked for NaNs now.
         try:
             # Sparse, nested and inference tensors raise here, and so does a tuple.
             shape, version = result.shape, version_counter(result)
-            usual = not large and result.nbytes <= SMALL and result.is_cpu
+            small, usual = result.nbytes <= SMALL, result.is_cpu
             if view := is_view(result):
-                usual = usual and template[0].kept is not None and is_alias(items[0], result)
-            elif func in _aliasing:
-                usual = False
+                base = template[0]
+                alike = base.kept is not None if small else base.large and not base.suspect
+                usual = usual and alike and is_alias(items[0], result)
+            else:
+                usual = usual and func not in _aliasing and (not large if small else all_finite((result,)))
         except (AttributeError, RuntimeError, TypeError):
             usual = False
         for item in items:
@@ -106,30 +108,32 @@ class Shortcut(Immediate):
                 usual = False
         if not usual:
             return self.record(node, _operands(template, items), result, place)
-        watch = recording.watch
-        alike = watch.alike[shape]
         tracked = (grad or view) and result.requires_grad
         value = node.result = table[id(result)] = _new(Value)
-        # Sharing one shape object gives the garbage collector less to do.
-        value.shape = alike[0].shape if alike else shape
-        value.dtype, value.device, value.requires_grad = result.dtype, _CPU, tracked
+        value.shape, value.dtype, value.device, value.requires_grad = shape, result.dtype, _CPU, tracked
         value.site, value.memory, value.version = place, new_memory(), version
         if view:
-            value.memory, value.contiguous = template[0].memory, result.is_contiguous()
-        if tracked:
-            value.kept, value.weak = result.detach(), ref(result)
-        else:
-            value.kept = result
+            value.memory, value.contiguous = base.memory, result.is_contiguous()
+        if tracked or not small:
+            value.weak = ref(result)
         if type(name := place.target) is str:
             value.name = name
             if place.target_is_top:
                 self.tracker.names[name] = value
         node.sequence = next_sequence()
         recording.nodes.append(node)
-        alike.append(value)
-        watch.waiting.append(node)
-        if len(watch.waiting) >= QUEUE:
-            watch.check()
+        if small:
+            watch = recording.watch
+            value.kept = result.detach() if tracked else result
+            if group := watch.alike[shape]:
+                # Sharing one shape object gives the garbage collector less to do.
+                value.shape = group[0].shape
+            group.append(value)
+            watch.waiting.append(node)
+            if len(watch.waiting) >= QUEUE:
+                watch.check()
+        else:
+            value.large = True
         if len(recording.nodes) > recording.limit:
             recording.forget()
         return result

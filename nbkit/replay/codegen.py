@@ -29,6 +29,7 @@ from nbkit.replay import guards
 from nbkit.replay.direct import Number, direct
 
 FILENAME = "<nbkit replay>"
+_UNCHANGED = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class _Writer:
         for outer, region in itertools.groupby(with_ambients(self.nodes), key=lambda pair: pair[1][2:]):
             depth = 1 + self.open(1, precision, outer != Ambient()[2:], *outer)
             for inner, block in itertools.groupby(region, key=lambda pair: pair[1][:2]):
-                manager = torch.inference_mode if inner[1] else torch.no_grad
+                manager = torch.inference_mode if inner[1] else _no_grad
                 indent = depth + self.open(depth, manager, inner != Ambient()[:2])
                 for node, _ in block:
                     for line in self.statements(node):
@@ -231,6 +232,11 @@ def precision(autocast: tuple[tuple[str, torch.dtype], ...], default_dtype: torc
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(default_dtype)
         yield
+
+
+def _no_grad() -> Any:
+    """Entering `torch.no_grad()` takes as long as an op, so it is skipped where it would change nothing."""
+    return torch.no_grad() if torch.is_grad_enabled() else _UNCHANGED
 
 
 def _recorded_sizes(guard: Node) -> Any:

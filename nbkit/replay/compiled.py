@@ -19,19 +19,21 @@ from nbkit.graph.passes import takes_gradient_of
 from nbkit.graph.program import Program
 from nbkit.replay import codegen
 from nbkit.replay.plan import Plan
+from nbkit.replay.replayer import Replayer
 from nbkit.replay.runner import Runner
-from nbkit.replay.session import Session
 
 
 class CompiledRunner(Runner):
     def __init__(self, program: Program, fed: Sequence[Value], fetched: Sequence[Value]) -> None:
         super().__init__(program, fed, fetched)
+        # Checking the result for NaNs can take a third as long as a compiled graph does.
+        self.last = None
         # Compiled functions cannot be differentiated twice.
         if not any(node.kwargs.get("create_graph") for node in self.plan.nodes):
             self.running = self.plan.with_nodes(list(_fused(self.plan)))
 
 
-class CompiledSession(Session):
+class CompiledReplayer(Replayer):
     runner = CompiledRunner
 
     def __init__(self, program: Program) -> None:

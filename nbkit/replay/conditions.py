@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from operator import attrgetter
-from typing import Any
 
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Node
 from nbkit.graph.origin import ModuleInfo, Scope
-
-_training = attrgetter("training")
 
 
 class Conditions:
@@ -25,24 +21,27 @@ class Conditions:
                 first.setdefault(scope.module, scope)
         self._flagged = list(first.values())
         self._seated = list({scope.module: scope for scope in called if _is_seated(scope)}.values())
-        # In columns, since this is checked before every run.
-        self._modules = [scope.module.get() for scope in self._flagged]
-        self._flags = [scope.training for scope in self._flagged]
-        self._tables, self._keys = ([scope.module.seat[i] for scope in self._seated] for i in (1, 2))
-        self._children = [scope.module.get() for scope in self._seated]
+        # Both are entries in dicts, so one pass tells whether all is well. It is made before every run.
+        entries = [(*scope.module.seat[1:], scope.module.get()) for scope in self._seated]
+        entries += [(vars(scope.module.get()), "training", scope.training) for scope in self._flagged]
+        self._tables, self._keys, self._recorded = ([entry[i] for entry in entries] for i in range(3))
 
     def check(self) -> None:
-        children: list[Any] = list(map(dict.get, self._tables, self._keys))
-        if children != self._children:
-            scope = next(s for s, now, then in zip(self._seated, children, self._children) if now is not then)
+        if list(map(dict.get, self._tables, self._keys)) != self._recorded:
+            self._refuse_if_changed()
+
+    def _refuse_if_changed(self) -> None:
+        for scope, table, key, module in zip(self._seated, self._tables, self._keys, self._recorded):
+            if table.get(key) is module:
+                continue
             raise Refusal(
                 f"`{scope.module.path}` has been replaced since {scope.site.quote()}\n"
                 "The graph holds the ops of the old one. Record again."
             )
-        if list(map(_training, self._modules)) != self._flags:
-            scope = next(
-                s for s, module in zip(self._flagged, self._modules) if module.training != s.training
-            )
+        for scope in self._flagged:
+            # A scripted module keeps its flag elsewhere than in its dict.
+            if getattr(scope.module.get(), "training", scope.training) == scope.training:
+                continue
             then, now = ("training", "evaluation") if scope.training else ("evaluation", "training")
             remedy = "train()` first, use `graph.for_eval()`" if scope.training else "eval()` first"
             raise Refusal(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from nbkit import compat
 from nbkit.graph.node import Node, Value
 
 _ARITHMETIC = (torch.Tensor.add, torch.Tensor.sub, torch.Tensor.mul, torch.Tensor.div)
@@ -30,6 +31,8 @@ def direct(node: Node) -> tuple[Any, Any, dict[str, Any]]:
         return same, args[:1], {}
     if func is F.layer_norm and kwargs.keys() == {"weight", "bias", "eps"}:
         return torch.layer_norm, (*args, kwargs["weight"], kwargs["bias"], kwargs["eps"]), {}
+    if func is torch.Tensor.split and len(args) == 2 and type(args[1]) is int:
+        return compat.split_evenly, args, kwargs
     if func in _ARITHMETIC and len(args) == 2 and not kwargs and type(args[1]) in (int, float):
         first = args[0]
         plain = type(first) is Value and first.dtype is torch.float32 and None not in first.shape

@@ -41,6 +41,9 @@ class Runner:
     def run(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         plan = self.running
         tensors = plan.prepare(tensors)
+        if self.last is None and not plan.differentiates:
+            replays.last = None
+            return plan.execute(plan.code(_is_backward), tensors, None, trial=False)
         step = _Step(self, tensors)
         results = plan.execute(plan.code(_is_backward), tensors, step.backward, trial=False)
         if self.last is not None and not step.troubled and not all_finite((results[self.last],)):

@@ -11,7 +11,7 @@ import torch
 from nbkit.explain.watch import Watch
 from nbkit.graph.node import Node, type_text
 from nbkit.replay import feeds
-from nbkit.replay.session import Session
+from nbkit.replay.replayer import Replayer
 from nbkit.replay.stepping import Stepped, step_through
 
 # Every step's result is a copy, so there are limits: for one result, and for all together.
@@ -44,12 +44,12 @@ class Step:
         return f"<Step {call}{f': {result}' if result else ''} at {node.source}>"
 
 
-def watched_trial(session: Session, feed: Mapping[str, Any]) -> Stepped:
+def watched_trial(replayer: Replayer, feed: Mapping[str, Any]) -> Stepped:
     if not isinstance(feed, Mapping):
         raise TypeError(f'`feed` maps names to tensors, like {{"x": batch}}; got a {type(feed).__name__}.')
-    program, fed, fetched = session.resolve(tuple(feed), None)
+    program, fed, fetched = replayer.resolve(tuple(feed), None)
     # Making a runner starts any state that was made in graph mode.
-    plan = Session.runner(program, [value for _, value in fed], list(fetched.values())).plan
+    plan = Replayer.runner(program, [value for _, value in fed], list(fetched.values())).plan
     tensors = [feeds.as_tensor(name, feed[name], value) for name, value in fed]
     stepped = step_through(plan, tensors, Watch(BUDGET, LARGEST, every_pass=True))
     for node, copy in stepped.copies.items():
@@ -58,9 +58,9 @@ def watched_trial(session: Session, feed: Mapping[str, Any]) -> Stepped:
     return stepped
 
 
-def steps(session: Session, feed: Mapping[str, Any]) -> list[Step]:
-    stepped = watched_trial(session, feed)
-    shown = set(session.program.shown)
+def steps(replayer: Replayer, feed: Mapping[str, Any]) -> list[Step]:
+    stepped = watched_trial(replayer, feed)
+    shown = set(replayer.program.shown)
     last = next(reversed(stepped.copies), None)
     return [
         Step(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbkit.graph.node import Node
+from nbkit.graph.node import Kind, Node
 
 # Each stream is a generator or a device, with its state.
 Streams = list[tuple[Any, torch.Tensor]]
@@ -20,11 +20,22 @@ def sources(node: Node) -> list[Any]:
     if generators := [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.Generator)]:
         return generators
     devices = [value.device for value in (*node.inputs, *node.outputs) if value.device is not None]
-    if node.kwargs.get("device") is not None:
+    if node.kind is Kind.SETTING:
+        # `torch.manual_seed` seeds every device.
+        devices += _accelerators()
+    elif node.kwargs.get("device") is not None:
         devices.append(torch.device(node.kwargs["device"]))
     elif not devices:
         devices.append(torch.get_default_device())
     return [device for device in dict.fromkeys([_CPU, *devices]) if device.type != "meta"]
+
+
+def _accelerators() -> list[torch.device]:
+    """The ones in use, since asking another for its state would start it."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
+        return []
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def of_nodes(nodes: Iterable[Node]) -> list[Any]:
@@ -50,7 +61,7 @@ def moved(saved: Streams) -> bool:
 
 
 @contextlib.contextmanager
-def untouched(streams: Iterable[Any] = (_CPU,)) -> Iterator[None]:
+def untouched(streams: Iterable[Any]) -> Iterator[None]:
     """Leave the streams as they were found."""
     saved = save(streams)
     try:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Live
+from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.store import allowed, portable
 from nbkit.store.tables import Damaged, Entry, Table, brief, typed
 
@@ -110,7 +111,7 @@ class OptimizerReader:
             optimizer.state[state.one("parameter", self._tensors)] = self._dict(state, "state")
         if not optimizer.state.keys() <= {p for group in optimizer.param_groups for p in group["params"]}:
             raise Damaged("an optimizer has state for a tensor that it does not train")
-        self._restarts[optimizer] = {id(optimizer): partial(_restart_optimizer, optimizer)}
+        self._restarts[optimizer] = {id(optimizer): partial(restart_optimizer, optimizer)}
         return optimizer
 
     def _scheduler(self, entry: Entry) -> LRScheduler:
@@ -127,7 +128,7 @@ class OptimizerReader:
         if "first_state" in entry.fields:
             state = _checked(scheduler, self._dict(entry, "first_state"))
             options = [typed(self._decode(group), dict) for group in entry.get("first_options", list)]
-            restart = partial(_restart_scheduler, scheduler, state, options)
+            restart = partial(restart_scheduler, state, options, scheduler)
             self._restarts[scheduler.optimizer][id(scheduler)] = restart
         return scheduler
 
@@ -140,17 +141,3 @@ def _checked(scheduler: LRScheduler, state: Any) -> dict[str, Any]:
     for member, inner in zip(_members(scheduler), state.get(compat.INNER_SCHEDULERS, ()), strict=True):
         _checked(member, inner)
     return state
-
-
-def _restart_optimizer(optimizer: Optimizer) -> None:
-    optimizer.state.clear()
-    if isinstance(optimizer, torch.optim.Adagrad):
-        # The one optimizer that makes its state in its constructor.
-        groups = [dict(group) for group in optimizer.param_groups]
-        start = optimizer.defaults["initial_accumulator_value"]
-        optimizer.state.update(torch.optim.Adagrad(groups, initial_accumulator_value=start).state)
-
-
-def _restart_scheduler(scheduler: LRScheduler, state: dict[str, Any], options: list[Any]) -> None:
-    scheduler.load_state_dict(copy.deepcopy(state))
-    primitives.set_options(scheduler.optimizer, copy.deepcopy(options))

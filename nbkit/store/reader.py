@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import HOOKS, Ambient, Guard, Kind, Live, Node, Value, new_memory
+from nbkit.graph.node import HOOKS, Ambient, Guard, Kind, Live, Node, Value, new_memory, values_in
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site
 from nbkit.graph.program import Program
-from nbkit.replay.session import values_in
 from nbkit.store import calls, data
 from nbkit.store.modules import attribute_name, read_modules
 from nbkit.store.optimizers import OptimizerReader

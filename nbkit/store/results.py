@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbkit.graph.node import Value
-from nbkit.replay.session import values_in
+from nbkit.graph.node import Value, values_in
 
 _DATA = (Value, type(None), int, float, complex, str, torch.dtype, torch.device, np.ndarray, np.generic)
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Ambient, Kind, Live, Node, Value, input_node
+from nbkit.graph.node import Ambient, Kind, Live, Node, Value, input_node, values_in
 from nbkit.graph.origin import Frame, ModuleInfo, Scope, Site
 from nbkit.graph.program import Program
 from nbkit.graph.startup import made_by, startup_for
-from nbkit.replay.session import values_in
 from nbkit.store import calls, data, portable
 from nbkit.store.modules import ModuleWriter, is_free_attribute
 from nbkit.store.optimizers import OptimizerWriter

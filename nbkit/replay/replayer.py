@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Value
+from nbkit.graph.node import Value, values_in
 from nbkit.graph.program import Program
 from nbkit.graph.prune import skip_producers
 from nbkit.graph.startup import made_by
@@ -18,7 +18,7 @@ from nbkit.replay.initialise import run_startup
 from nbkit.replay.runner import Runner
 
 
-class Session:
+class Replayer:
     runner = Runner
 
     def __init__(self, program: Program) -> None:
@@ -31,7 +31,7 @@ class Session:
     def run(self, feed: Mapping[str, Any] | None, fetch: str | Sequence[str] | None, trial: bool) -> Any:
         __tracebackhide__ = True
         feed = {} if feed is None else feed
-        if not isinstance(feed, Mapping):
+        if type(feed) is not dict and not isinstance(feed, Mapping):
             raise TypeError(
                 f'`feed` maps names to tensors, like {{"x": batch}}; got a {type(feed).__name__}.'
             )
@@ -104,12 +104,6 @@ class Session:
         if type(template) is Value:
             return results[0]
         return replace_deep(template, Value, dict(zip(self._traced.plan.fetched, results)).__getitem__)
-
-
-def values_in(template: Any) -> list[Value]:
-    found: list[Value] = []
-    replace_deep(template, Value, found.append)
-    return found
 
 
 def _shaped(fetch: Any, names: list[str], results: Sequence[Any]) -> Any:
