@@ -84,3 +84,16 @@ def test_a_chain_of_20000_nodes_is_pruned_and_replayed():
         for _ in range(20_000):
             y = y + 1
     assert nbkit.get_graph("y").run({"x": x + 5}, "y").item() == 20_005
+
+
+@pytest.mark.parametrize("size", [4, 400])
+def test_later_passes_of_a_loop_note_views_and_nans_as_the_first_does(size):
+    x = torch.ones(size, size)
+    with nbkit.mode("immediate"):
+        for offset in (0.0, 0.5, 2.0):
+            y = x * 2
+            y.t().view(-1, size).mul_(0.5)
+            root = (y - offset).sqrt()
+    blamed = nbkit.why().node
+    assert (blamed.op, blamed.repeat) == ("sqrt", 2)
+    assert nbkit.get_graph("root").run({"x": x * 6}, "root")[0, 0] == 2
