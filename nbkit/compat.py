@@ -40,6 +40,10 @@ push_mode = torch._C._push_on_torch_function_stack
 pop_mode = torch._C._pop_torch_function_stack
 
 
+def active_modes() -> list[TorchFunctionMode]:
+    return [mode_at(index) for index in range(mode_count())]
+
+
 def remove_mode(mode: TorchFunctionMode) -> None:
     """Take a mode off this thread's stack, wherever it is: `torch.device` may have moved it."""
     modes = [pop_mode() for _ in range(mode_count())]
@@ -55,7 +59,7 @@ class set_aside:
         self._mode = mode
 
     def __enter__(self) -> None:
-        self._stack = [mode_at(i) for i in range(mode_count())]
+        self._stack = active_modes()
         remove_mode(self._mode)
 
     def __exit__(self, *error: Any) -> None:

@@ -53,6 +53,18 @@ def dependencies(
     return kept[::-1]
 
 
+def descendants(nodes: Iterable[Node], sources: Iterable[Value]) -> dict[Value, Value]:
+    """Each value that is computed from one of `sources`, with that source."""
+    origin = {value: value for value in sources}
+    found: dict[Value, Value] = {}
+    for node in nodes:
+        if source := next((origin[value] for value in node.inputs if value in origin), None):
+            made = dict.fromkeys(node.outputs, source)
+            origin.update(made)
+            found.update(made)
+    return found
+
+
 def is_view(node: Node) -> bool:
     outputs, inputs = node.outputs, node.inputs
     return bool(outputs and inputs and not node.writes) and abs(outputs[0].memory) == abs(inputs[0].memory)

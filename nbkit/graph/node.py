@@ -160,6 +160,17 @@ class Built(NamedTuple):
     args: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class Returning:
+    """The function of a node that `returns_first`, made to return that argument."""
+
+    func: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.func(*args, **kwargs)
+        return args[0]
+
+
 def fill(template: Any, lookup: Callable[[Value], Any]) -> Any:
     """The real arguments for a node's `args` or `kwargs`."""
 

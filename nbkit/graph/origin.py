@@ -98,3 +98,8 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    @property
+    def outermost(self) -> Scope:
+        *_, last = self.outward()
+        return last

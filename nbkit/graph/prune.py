@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from nbkit.graph.depend import dependencies
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import SIZED_BY_DATA
-from nbkit.graph.origin import Scope
 from nbkit.graph.program import Program, source_of
 
 # Marks in `Guard.at_stake`: a branch could return early, or could call something.
@@ -74,7 +73,7 @@ def _bystanders(program: Program, core: set[Node]) -> tuple[set[Node], set[Node]
     end = positions[-1]
     last_draw = max((i for i in positions if nodes[i].random), default=-1)
     sites = {node.site for node in core}
-    calls = {_outermost(scope) for scope in {node.scope for node in core} if scope}
+    calls = {scope.outermost for scope in {node.scope for node in core} if scope}
     runs = {site.run for site in sites}
     names = {value.name for node in core for value in node.outputs} | {ANYTHING}
     used = {value for node in core for value in node.inputs}
@@ -111,7 +110,7 @@ def _bystanders(program: Program, core: set[Node]) -> tuple[set[Node], set[Node]
                 history = False
             else:
                 # Nor does a size matter that was read inside another call of a model.
-                elsewhere = node.scope is not None and _outermost(node.scope) not in calls
+                elsewhere = node.scope is not None and node.scope.outermost not in calls
                 history = history or own.earlier_pass or elsewhere or not (own.related or own.sized_by_data)
             if applies and not history:
                 guards.add(node)
@@ -123,11 +122,6 @@ def _bystanders(program: Program, core: set[Node]) -> tuple[set[Node], set[Node]
             if not (history or repeated or own.changes_state):
                 draws.add(node)
     return guards, draws
-
-
-def _outermost(scope: Scope) -> Scope:
-    *_, outermost = scope.outward()
-    return outermost
 
 
 def _next_updates(nodes: Sequence[Node], state: Collection[int]) -> list[int | None]:

@@ -147,7 +147,7 @@ def _in_constructor(node: Node) -> bool:
     """A constructor may call a layer, to learn a shape or to set up a parametrization."""
     if node.scope is None:
         return False
-    *_, outermost = node.scope.outward()
+    outermost = node.scope.outermost
     return any(frame.function in ("__init__", "register_parametrization") for frame in outermost.site.frames)
 
 

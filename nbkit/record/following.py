@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Node, Returning, Value
 from nbkit.graph.structure import leaves
 from nbkit.record.examples import WORLDS, FreeSizes, Meta
 from nbkit.record.infer import Inference, Output, Question
@@ -23,7 +23,6 @@ def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> N
         real = [Meta.of(value.ref()) for value in outputs]
     except (NotImplementedError, AttributeError):
         return
-    worlds = [[meta] * WORLDS for meta in real]
     vague = any(value.vague for value in operands)
     inferred = None
     # The user's functions must not run again, so their results are guessed.
@@ -32,7 +31,6 @@ def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> N
             question = Question(node.op, returning(node), node.args, node.kwargs, examples, node.ambient)
             inferred = recording.note(Inference).answers(question, first_is_real=True)
     for index, (value, meta) in enumerate(zip(outputs, real)):
-        found: list[Any] = worlds[index]
         if inferred is None:
             found = guess(meta, 0, list(examples.values()))
         else:
@@ -48,21 +46,6 @@ def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> N
 def returning(node: Node) -> Any:
     """A function that returns the node's result, where its own function only changes its argument."""
     return Returning(node.func) if node.returns_first else node.func
-
-
-class Returning:
-    def __init__(self, func: Any) -> None:
-        self.func = func
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.func(*args, **kwargs)
-        return args[0]
-
-    def __hash__(self) -> int:
-        return hash(self.func)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Returning) and other.func == self.func
 
 
 def guess(meta: Meta, world: int, operands: Sequence[Sequence[Any]]) -> list[Meta | None]:

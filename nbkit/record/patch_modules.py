@@ -145,8 +145,7 @@ def _assigning(original: Any) -> Any:
 
 
 def _in_fake_call() -> bool:
-    modes = (compat.mode_at(index) for index in range(compat.mode_count()))
-    return any(isinstance(mode, Spy) and mode.fake is not None for mode in modes)
+    return any(isinstance(mode, Spy) and mode.fake is not None for mode in compat.active_modes())
 
 
 def _register_buffer(

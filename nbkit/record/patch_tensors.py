@@ -188,8 +188,7 @@ def _handling(original: Any) -> Any:
 
 def _overridden(original: Any, arguments: Any) -> bool:
     """Attention layers skip their fused kernels for any mode, and that changes padded positions."""
-    modes = [compat.mode_at(index) for index in range(compat.mode_count())]
-    if active() is None and not any(isinstance(mode, Spy) for mode in modes):
+    if active() is None and not any(isinstance(mode, Spy) for mode in compat.active_modes()):
         return original(arguments)
     plain = (torch.Tensor, torch.nn.Parameter)
     return any(

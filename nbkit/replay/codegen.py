@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from nbkit.graph import primitives
-from nbkit.graph.node import Ambient, Built, Kind, Node, Value
+from nbkit.graph.node import Ambient, Built, Kind, Node, Returning, Value
 from nbkit.graph.structure import leaves
 from nbkit.replay import guards
 from nbkit.replay.direct import Number, direct
@@ -185,7 +185,7 @@ class _Writer:
             return f"{self.constant(func)}({', '.join(parts)})"
         operands = () if func is _identity else node.inputs
         if node.returns_first and func is not _identity:
-            func, parts = _then_first, [self.constant(func), *parts]
+            func = Returning(func)
         return f"call({', '.join([self.constant(node), self.expression(operands), self.constant(func), *parts])})"
 
     def expression(self, item: Any) -> str:
@@ -254,8 +254,3 @@ def _paths(result: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
 
 def _identity(item: Any) -> Any:
     return item
-
-
-def _then_first(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    func(*args, **kwargs)
-    return args[0]

@@ -10,6 +10,7 @@ import torch
 
 from nbkit.explain.incidents import Incident, replays
 from nbkit.explain.report import NodeError
+from nbkit.graph.depend import descendants
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
@@ -140,10 +141,9 @@ class Plan:
     def _check_not_behind_input(self, given: set[Value]) -> None:
         """A batch is an input of its own, and would not follow a feed of the data that it came from."""
         handed_out = [n for n in self.nodes if n.live and n.live.behind and n.result not in given]
-        behind = {value: value for value in given}
-        for node in self.program.nodes if handed_out and given else ():
-            if source := next((behind[value] for value in node.inputs if value in behind), None):
-                behind.update(dict.fromkeys(node.outputs, source))
+        if not (handed_out and given):
+            return
+        behind = {value: value for value in given} | descendants(self.program.nodes, given)
         for node in handed_out:
             assert node.live is not None
             if source := next((behind[value] for value in node.live.behind if value in behind), None):
@@ -158,17 +158,14 @@ class Plan:
         startup = self.program.startup
         if startup is None or given.isdisjoint(startup.producer):
             return
-        behind: dict[Value, Value] = {v: v for v in given if not self.program.is_state(v)}
-        for node in startup.nodes:
-            source = next((behind[value] for value in node.inputs if value in behind), None)
-            for value in node.outputs if source else ():
-                assert source is not None
-                behind[value] = source
-                if value.live and value.live.role == "leaf" and value in self.program.producer:
-                    raise Refusal(
-                        f"`{value.name}` was made from `{source.name}` at {node.site.quote()}\nIt is trained, so "
-                        f"it is state, and would not follow a fed `{source.name}`. Record again with this input."
-                    )
+        fed = [value for value in given if not self.program.is_state(value)]
+        for value, source in descendants(startup.nodes, fed).items():
+            if value.live and value.live.role == "leaf" and value in self.program.producer:
+                raise Refusal(
+                    f"`{value.name}` was made from `{source.name}` at {startup.producer[value].site.quote()}\n"
+                    f"It is trained, so it is state, and would not follow a fed `{source.name}`. "
+                    "Record again with this input."
+                )
 
 
 def _needs_grad(value: Value, tensor: torch.Tensor) -> bool:
