@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.record import workspaces
+from nbkit.api import workspaces
 
 
 @pytest.fixture(autouse=True)

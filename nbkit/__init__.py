@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from nbkit.api.graph import Graph
+from nbkit.api.recorded import fetch, get_graph, load, trace
+from nbkit.api.why import why
+from nbkit.api.workspaces import workspace
 from nbkit.data import CachedReader
 from nbkit.explain.report import NodeError, Report
-from nbkit.front import Graph, fetch, get_graph, load, trace, why
 from nbkit.graph.errors import Refusal
 from nbkit.record.inputs import feed, placeholder
 from nbkit.record.modes import get_mode, mode, set_mode
-from nbkit.record.workspaces import workspace
 
 __all__ = [
     "CachedReader",

@@ -229,7 +229,7 @@ def test_a_loop_shows_the_pass_where_a_nan_began(nb):
 
 def test_a_mark_is_drawn_as_text():
     graph = nbkit.trace(torch.relu, torch.zeros(9))
-    svg = embedded(draw.mimebundle(graph._program, {graph.nodes[-1]: MARKUP})["text/html"])
+    svg = embedded(draw.mimebundle(graph._program, graph._trace, {graph.nodes[-1]: MARKUP})["text/html"])
     assert f"? {MARKUP}" in [text.text for text in ElementTree.fromstring(svg).iter(f"{SVG}text")]
 
 
@@ -248,7 +248,9 @@ def test_the_neighbourhood_of_a_failure(nb):
     nb.run("%immediate_on\na = torch.ones(2, 3)\nb = torch.ones(4, 5)\nc = a @ b")
     graph = nbkit.get_graph()
     node = graph.nodes[-1]
-    svg = embedded(draw.neighbourhood(graph._program, node, shapes={node.inputs[0]: "7 × 7"})).decode()
+    svg = embedded(
+        draw.neighbourhood(graph._program, graph._trace, node, shapes={node.inputs[0]: "7 × 7"})
+    ).decode()
     assert "7 × 7" in svg and "4 × 5" in svg and "2 × 3" not in svg and "RuntimeError" in svg
 
 
@@ -337,7 +339,7 @@ def test_a_slow_layout_gives_the_listing(tower, monkeypatch):
     graph = nbkit.get_graph()
     with pytest.warns(UserWarning, match="The layout took more than 0.0001 s. Showing the listing"):
         assert graph._repr_mimebundle_() == {"text/plain": str(graph)}
-    assert draw.neighbourhood(graph._program, graph.nodes[-1]) == ""
+    assert draw.neighbourhood(graph._program, graph._trace, graph.nodes[-1]) == ""
 
 
 def test_a_slow_layout_gives_a_coarser_picture_if_there_is_one(tower, monkeypatch):

@@ -15,12 +15,14 @@ ROOT = Path(nbkit.__file__).parent
 MAY_IMPORT = {
     "graph": set(),
     "data": set(),
-    "draw": {"graph"},
-    "explain": {"graph", "draw"},
-    "replay": {"graph", "explain"},
-    "store": {"graph", "replay"},
+    "source": {"graph"},
+    "observe": {"graph"},
+    "replay": {"graph", "observe"},
+    "record": {"graph", "source", "observe", "replay"},
+    "draw": {"graph", "observe"},
+    "explain": {"graph", "source", "observe", "replay", "draw"},
+    "store": {"graph", "observe", "replay"},
     "export": {"graph", "replay", "store"},
-    "record": {"graph", "explain", "replay"},
 }
 FILES = sorted(ROOT.rglob("*.py"))
 
@@ -35,7 +37,7 @@ def imports(path):
 
 
 def test_every_subpackage_has_a_rule():
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == {*MAY_IMPORT, "notebook"}
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == {*MAY_IMPORT, "api", "notebook"}
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

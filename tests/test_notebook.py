@@ -98,7 +98,7 @@ def test_the_mode_survives(nb, mode, trouble):
 def test_a_failure_inside_nbkit_leaves_the_result_alone(nb, monkeypatch):
     nb("%immediate_on\nx = torch.ones(2)")
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="could not record `mul_`"):
-        patch.setattr("nbkit.explain.watch.Watch.saw", lambda *args: 1 / 0)
+        patch.setattr("nbkit.observe.watch.Watch.saw", lambda *args: 1 / 0)
         nb("x.mul_(3);")
     assert nb("x + 1").tolist() == [4, 4]
     with pytest.raises(nbkit.Refusal, match="nbkit failed to record it"):

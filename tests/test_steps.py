@@ -4,7 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import nbkit
-from nbkit.replay import steps
+from nbkit.replay import stepping
 
 
 def by_name(steps):
@@ -72,7 +72,7 @@ def test_a_failure_is_the_last_step():
 
 
 def test_a_result_too_large_to_keep_is_none_rather_than_the_recorded_one(monkeypatch):
-    monkeypatch.setattr(steps, "LARGEST", 16)
+    monkeypatch.setattr(stepping, "LARGEST", 16)
     found = nbkit.trace(torch.sum, torch.zeros(9)).steps({"x": torch.ones(9)})
     assert [step.value for step in found] == [None, 9]
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.explain.mistakes import marks
 
 TRAINING = """\
 for step in range(330):
@@ -171,7 +170,7 @@ def test_several_mistakes_are_listed_and_marked(nb):
     nb("second = F.binary_cross_entropy_with_logits(out.sigmoid(), torch.ones(3, 1))")
     assert str(nb("%why")).splitlines()[-1] == "Also: sigmoid applied twice, at In[4], line 1."
     assert nb("%why second").node.name == "second"
-    found = marks(nbkit.get_graph()._program)
+    found = nbkit.get_graph()._marks
     assert list(found.values()) == ["broadcasts to every pair", "sigmoid applied twice"]
 
 

@@ -81,8 +81,8 @@ def _troubled(outline: Outline) -> list[Node]:
     ops = outline.ops
     failed = [node for node in ops if outline.error(node)]
     # Attention masks hold infinities on purpose, so only a NaN opens folds.
-    nans = [node for node in ops if node.trouble and node.trouble.nans]
-    gradients = [node for node in ops if node.gradient_trouble]
+    nans = [node for node in ops if (trouble := outline.trace.trouble(node)) and trouble.nans]
+    gradients = [node for node in ops if outline.trace.gradient_trouble(node)]
     marked = [node for node in ops if node in outline.marks]
     return (failed[-1:] + nans[:1] + gradients[:1] + marked[:1])[:2]
 

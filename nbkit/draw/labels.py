@@ -81,7 +81,7 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
             else []
         )
     (value,) = values
-    tensor = outline.contents(value)
+    tensor = outline.trace.tensor(value)
     contents = text.numbers(tensor)
     if contents is None or tensor is None:
         return [("detail", text.shape(value))]
@@ -89,7 +89,7 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
     is_read_now = value.live is not None and not outline.replayed
     changed = is_read_now and (value.memory in outline.written or compat.version(tensor))
     rows = [("value", f"now {contents}" if changed else contents)]
-    if gradient := text.numbers(outline.gradient(value)):
+    if gradient := text.numbers(outline.trace.gradient(value)):
         rows.append(("gradient", f"grad {gradient}"))
     return rows
 
@@ -188,14 +188,14 @@ def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
             ("failed", f"failed: {str(outline.error(failed)).partition(':')[0]}"),
         ]
         return
-    seen = [outline.seen(node) for node in nodes]
-    if trouble := _last_result(seen).trouble:
+    trace = outline.trace
+    if trouble := trace.trouble(_last_result(nodes)):
         made.look = "nan" if trouble.nans else made.look
         counts = [f"{n:,} {what}" for n, what in ((trouble.nans, "NaN"), (trouble.infinities, "inf")) if n]
         made.rows.append(("nan", f"▲ {', '.join(counts)}"))
-    elif any(node.trouble and node.trouble.nans for node in seen):
+    elif any(trouble.nans for trouble in map(trace.trouble, nodes) if trouble):
         made.rows.append(("nan", "▲ NaN inside"))
-    if trouble := next((node.gradient_trouble for node in seen if node.gradient_trouble), None):
+    if trouble := next(filter(None, map(trace.gradient_trouble, nodes)), None):
         made.look = "nan"
         made.rows.append(("nan", f"▲ passes back {'NaN' if trouble.nans else 'inf'} gradients"))
     if mark := next((outline.marks[node] for node in nodes if node in outline.marks), None):

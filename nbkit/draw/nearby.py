@@ -12,6 +12,7 @@ from nbkit.draw.view import Box
 from nbkit.graph.depend import edges
 from nbkit.graph.node import Node, Value
 from nbkit.graph.program import Program, source_of
+from nbkit.observe.trace import Trace
 
 _MOST_OPERANDS = 5
 _MOST_OTHERS = 2
@@ -19,6 +20,7 @@ _MOST_OTHERS = 2
 
 def neighbourhood(
     program: Program,
+    trace: Trace,
     node: Node,
     marks: Mapping[Node, str] | None = None,
     shapes: Mapping[Value, str] | None = None,
@@ -38,7 +40,7 @@ def neighbourhood(
     arrows += [(node, user) for user in users[:_MOST_OTHERS]]
 
     nodes = list(dict.fromkeys([*(end for arrow in arrows for end in arrow), node]))
-    outline = Outline(program.but(nodes=tuple(nodes)), marks or {}, Options(parameters=True))
+    outline = Outline(program.but(nodes=tuple(nodes)), trace, marks or {}, Options(parameters=True))
     graph = dot.new_graph("right")
     for number, near in enumerate(nodes):
         label = labels.label(outline, Box("", [near]))

@@ -6,8 +6,6 @@ import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-
 from nbkit.draw import rolling
 from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
@@ -15,6 +13,7 @@ from nbkit.graph.depend import edges
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
+from nbkit.observe.trace import Trace
 
 
 class Failed(str):
@@ -31,8 +30,8 @@ class Link(NamedTuple):
 class Outline:
     """Made once for a program, in linear time. Any number of views can then fold it."""
 
-    def __init__(self, program: Program, marks: Mapping[Node, str], options: Options) -> None:
-        self.program, self.marks, self.options = program, marks, options
+    def __init__(self, program: Program, trace: Trace, marks: Mapping[Node, str], options: Options) -> None:
+        self.program, self.trace, self.marks, self.options = program, trace, marks, options
         shown = _without_fed_examples(program, _without_size_checks(program, marks))
         self.ops = [node for node in shown if not _is_source(node)]
         if options.module is not None:
@@ -55,25 +54,18 @@ class Outline:
         self.tucked = set() if options.parameters else self._module_state()
         self.links = self._links(shown)
         self._place_sources(shown)
-        # While a trial is stepped through: what each node made there, to show in place of its own.
-        self.replayed: Mapping[Node, Node] = {}
+
+    @property
+    def replayed(self) -> bool:
+        """Whether it shows a trial, in place of the recording."""
+        return bool(self.trace.ran)
 
     def seen(self, node: Node) -> Node:
-        return self.replayed.get(node, node)
-
-    def gradient(self, value: Value) -> torch.Tensor | None:
-        """A leaf keeps its own gradient, but that is not a trial's."""
-        if value.gradient is not None or value.live is None or value.live.pending or self.replayed:
-            return value.gradient
-        tensor = value.live.get()
-        return tensor.grad if tensor is not None and tensor.is_leaf else None
-
-    def contents(self, value: Value) -> torch.Tensor | None:
-        return value.kept if self.replayed else value.peek()
+        return self.trace.as_run(node) if self.replayed else node
 
     def error(self, node: Node) -> str | None:
         mark = self.marks.get(node)
-        return self.seen(node).error or (mark if isinstance(mark, Failed) and not self.replayed else None)
+        return self.trace.error(node) or (mark if isinstance(mark, Failed) and not self.replayed else None)
 
     def _module_state(self) -> set[Value]:
         marked = {node.result for node in self.marks if node.kind is Kind.INPUT}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from nbkit.explain.evidence import Sample, Trouble
-from nbkit.explain.history import plain, tensors, words
 from nbkit.graph.node import Node, Value, dtype_text
+from nbkit.graph.ops import plain, words
+from nbkit.observe.trace import Sample, Trouble
 
 _SIGNS = {"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "rdiv": "/", "pow": "**", "rpow": "**"}
 _SPREADS = words("std var std_mean var_mean")
@@ -39,8 +39,8 @@ def number_text(number: float) -> str:
 class _Operands:
     def __init__(self, node: Node, trouble: Trouble) -> None:
         self.node, self.op = node, plain(node)
-        self.samples: dict[Value, Sample] = {v: s for v, s in zip(tensors(node), trouble.samples) if s}
-        self.first = next(iter(tensors(node)), None)
+        self.samples: dict[Value, Sample] = {v: s for v, s in zip(node.tensors, trouble.samples) if s}
+        self.first = next(iter(node.tensors), None)
         self.sample = self.samples.get(self.first) if self.first else None
         # The arguments in the order that they are written: `1 - x` arrives as rsub(x, 1).
         self.terms = list(node.args[:2])[:: -1 if self.op in ("rsub", "rdiv", "rpow") else 1]
@@ -136,12 +136,12 @@ def _overflow(given: _Operands, trouble: Trouble) -> Sum | None:
     return Sum(text, advice, largest, overflow=True)
 
 
-def backward_sum(node: Node, trouble: Trouble) -> Sum:
+def backward_sum(node: Node, trouble: Trouble, was_finite: bool) -> Sum:
     given = _Operands(node, trouble)
     op, text, number = given.op, given.written(), given.number(given.first)
     slope = f"{text} has no finite slope" if text else ""
     culprit = given.value(1) if op in ("div", "rdiv") else given.first
-    if node.trouble is not None and trouble.zero_came_in:
+    if not was_finite and trouble.zero_came_in:
         return Sum(
             f"{text or 'its result'} is not finite, and masking the result does not mask its gradient",
             "A mask sends a zero back, and 0 * inf is NaN. Make the input safe before this op.",

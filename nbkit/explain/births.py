@@ -7,20 +7,21 @@ from collections.abc import Sequence
 
 import torch
 
-from nbkit.explain.evidence import Trouble, measure
-from nbkit.explain.history import History, is_weight, plain, tensors, words
+from nbkit.explain.history import History
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import CASTS
+from nbkit.graph.ops import CASTS, plain, words
 from nbkit.graph.structure import leaves
+from nbkit.observe.evidence import measure
+from nbkit.observe.trace import FINITE, Trouble
 
 _MASKS = words("tril triu eye one_hot")
 
 
-def trouble_of(value: Value) -> Trouble | None:
+def trouble_of(history: History, value: Value) -> Trouble:
     """Inputs, state and views of them are not watched, so they are looked at now."""
-    tensor = value.peek()
-    return value.trouble if tensor is None else measure(tensor)
+    tensor = history.trace.tensor(value)
+    return history.trace.trouble(value) if tensor is None else measure(tensor) or FINITE
 
 
 def path_back(history: History, value: Value) -> list[Node]:
@@ -29,13 +30,17 @@ def path_back(history: History, value: Value) -> list[Node]:
     path = []
     while node is not None:
         path.append(node)
-        if node.trouble is not None and node.trouble.born:
+        if history.trace.trouble(node).born:
             break
-        nans = node.trouble is None or node.trouble.nans
+        nans = not history.trace.trouble(node) or history.trace.trouble(node).nans
         spoiled = [
             source
             for source, operand in history.sources(node)
-            if (found := source.trouble or operand.trouble or (is_view(node) and trouble_of(operand)))
+            if (
+                found := history.trace.trouble(source)
+                or history.trace.trouble(operand)
+                or (is_view(node) and trouble_of(history, operand))
+            )
             and (found.nans or not nans)
         ]
         node = next(iter(spoiled), None)
@@ -44,37 +49,37 @@ def path_back(history: History, value: Value) -> list[Node]:
 
 def last_writer(history: History, value: Value) -> Node | None:
     made = history.program.producer.get(value)
-    if value.trouble is None and made is not None:
+    if not history.trace.trouble(value) and made is not None:
         return next((n for n in reversed(history.after(made)) if value.memory in n.writes), made)
     return made
 
 
-def carrier_of(birth: Node) -> Value | None:
+def carrier_of(history: History, birth: Node) -> Value | None:
     """The input or weight that brought the trouble in, if the node only used it."""
-    trouble = birth.trouble
-    return None if trouble is None or trouble.carrier is None else tensors(birth)[trouble.carrier]
+    trouble = history.trace.trouble(birth)
+    return None if trouble.carrier is None else birth.tensors[trouble.carrier]
 
 
 def spoiled_operand(history: History, birth: Node) -> Value | None:
     """Like `carrier_of`, but also the weight whose infinity the node has turned into a NaN."""
-    if birth.trouble is None or birth.trouble.carrier is not None:
-        return carrier_of(birth)
-    for value, sample in zip(tensors(birth), birth.trouble.samples):
+    if not history.trace.trouble(birth) or history.trace.trouble(birth).carrier is not None:
+        return carrier_of(history, birth)
+    for value, sample in zip(birth.tensors, history.trace.trouble(birth).samples):
         if sample is not None and math.isinf(sample.number):
-            start = path_back(history, value)[:1] if value.suspect else ()
-            return carrier_of(start[0]) if start else value
+            start = path_back(history, value)[:1] if history.trace.trouble(value) else ()
+            return carrier_of(history, start[0]) if start else value
     return None
 
 
 def is_state(history: History, value: Value | None) -> bool:
     return value is not None and (
-        is_weight(value) or value.memory < 0 or value.memory in history.program.state
+        value.is_weight or value.memory < 0 or value.memory in history.program.state
     )
 
 
 def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
     """The values at which a birth's trouble ends up unhandled, and the memories that it was written to."""
-    spoiled = dict.fromkeys(value for value in birth.outputs if value.suspect)
+    spoiled = dict.fromkeys(value for value in birth.outputs if history.trace.trouble(value))
     handled: set[Value] = set()
     trained_on: list[Value] = []
     memories = set(birth.writes)
@@ -89,21 +94,23 @@ def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
         memories.update(node.writes)
         # A comparison or an argmax deals with an infinity, but only hides a NaN.
         floats = [value for value in node.outputs if value.dtype and value.dtype.is_floating_point]
-        handled.update(value for value in used if floats or (node.outputs and not value.trouble.nans))
-        spoiled.update(dict.fromkeys(value for value in floats if value.suspect))
+        handled.update(
+            value for value in used if floats or (node.outputs and not history.trace.trouble(value).nans)
+        )
+        spoiled.update(dict.fromkeys(value for value in floats if history.trace.trouble(value)))
     return trained_on or [value for value in spoiled if value not in handled], memories
 
 
 def first_harmful(history: History, births: Sequence[Node]) -> tuple[Node, Value | None] | None:
     """The first birth that the code did not go on to handle, and a value that it spoiled."""
     for birth in births:
-        forward = birth.trouble is not None and birth.trouble.born and not is_deliberate(history, birth)
+        forward = history.trace.trouble(birth).born and not is_deliberate(history, birth)
         if forward and birth not in history.order:
             if not _handled_later(history, birth):
                 return birth, None
         elif forward and (ends := _harm(history, birth)):
-            return birth, max(reversed(ends), key=lambda value: bool(value.trouble.nans))
-        if birth.gradient_trouble is not None:
+            return birth, max(reversed(ends), key=lambda value: bool(history.trace.trouble(value).nans))
+        if history.trace.gradient_trouble(birth):
             return birth, None
     return None
 
@@ -122,7 +129,7 @@ def spells_nan(node: Node) -> bool:
 
 def is_deliberate(history: History, birth: Node) -> bool:
     """The log of a table of zeros and ones is another way to write a mask."""
-    if plain(birth) != "log" or birth.trouble.nans:
+    if plain(birth) != "log" or history.trace.trouble(birth).nans:
         return False
     made = history.maker(birth.inputs[0])
     while made is not None and is_view(made):
@@ -135,23 +142,24 @@ def is_deliberate(history: History, birth: Node) -> bool:
 def _handled_later(history: History, birth: Node) -> bool:
     """For a node that has been forgotten: whether its line still does the same, harmlessly."""
     again = next(
-        (n for n in history.program.nodes if n.site is birth.site and n.trouble and n.trouble.born), None
+        (n for n in history.program.nodes if n.site is birth.site and history.trace.trouble(n).born),
+        None,
     )
-    return again is not None and again.trouble.carrier is None and not _harm(history, again)
+    return again is not None and history.trace.trouble(again).carrier is None and not _harm(history, again)
 
 
-def behind_state(history: History, births: Sequence[Node], state: Value) -> tuple[Node, Value | None] | None:
+def behind_state(history: History, state: Value) -> tuple[Node, Value | None] | None:
     """The birth that spoiled a weight or its gradient, through a backward pass or a write."""
     memories = {state.memory, -state.memory}
     runs = {node.site.run for node in history.program.nodes if not memories.isdisjoint(node.writes)}
 
     def is_related(birth: Node) -> bool:
-        if is_state(history, carrier_of(birth)):
+        if is_state(history, carrier_of(history, birth)):
             return False
         if birth not in history.order:
             return birth.site.run in runs
-        if birth.gradient_trouble is not None:
+        if history.trace.gradient_trouble(birth):
             return any(abs(state.memory) == value.memory for value in history.upstream(birth.inputs))
         return not memories.isdisjoint(spread(history, birth)[1])
 
-    return first_harmful(history, [birth for birth in births if is_related(birth)])
+    return first_harmful(history, [birth for birth in history.births if is_related(birth)])

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors
+from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue
 from nbkit.explain.unrecorded import assignment_clues
-from nbkit.graph.node import Node, Value, shape_text
-from nbkit.graph.ops import argument
-from nbkit.graph.program import Program
-
-
-@dataclass(frozen=True)
-class Failure:
-    """All that is known at the moment a node raises. The tensors must not outlive the report's making."""
-
-    program: Program
-    node: Node
-    error: Exception
-    mode: str  # "immediate mode", "graph mode" or "graph replay"
-    # The real operands; none in graph mode.
-    operands: Mapping[Value, Any] = field(default_factory=dict)
-    # In a replay: what was fed.
-    fed: Mapping[Value, Any] = field(default_factory=dict)
-    # For a backward pass in immediate mode: the forward node whose backward raised.
-    stopped_at: Node | None = None
+from nbkit.graph.node import Value, shape_text
+from nbkit.graph.ops import argument, plain
+from nbkit.observe.trace import Failure
 
 
 @dataclass(frozen=True)
@@ -45,10 +29,10 @@ class Diagnosis:
 
 class Case(History):
     def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.program)
+        super().__init__(failure.program, failure.trace)
         self.failure, self.node = failure, failure.node
         self.op = plain(failure.node)
-        self.operands = tensors(failure.node)
+        self.operands = failure.node.tensors
 
     def arg(self, position: int, name: str, default: Any = None) -> Any:
         return argument(self.node.args, self.node.kwargs, position, name, default)
@@ -96,7 +80,7 @@ def made_here(history: History, value: Value, what: str) -> list[Clue]:
         return [Clue(value.site, note, obvious=True)]
     variable = value.name and value.name.partition(".")[0]
     clues = assignment_clues(variable, value.site, note)
-    if not is_weight(value) and (whole := _dataset_of(history, value)) is not None:
+    if not value.is_weight and (whole := _dataset_of(history, value)) is not None:
         clues.append(Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}"))
     return clues
 
@@ -106,7 +90,7 @@ def _dataset_of(history: History, batch: Value) -> Value | None:
     alike = {
         value
         for value in history.program.names.values()
-        if not (is_from_outside(value) or is_weight(value))
+        if not (is_from_outside(value) or value.is_weight)
         and (value.dtype, value.shape[1:]) == (batch.dtype, batch.shape[1:])
         and _rows(value) > _rows(batch) > 0
     }

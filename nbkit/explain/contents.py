@@ -9,11 +9,10 @@ import torch
 
 from nbkit.explain.case import Case, Diagnosis, Rule, made_here
 from nbkit.explain.families import CONVOLUTIONS
-from nbkit.explain.history import is_weight, plain, words
 from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Value, dtype_text
-from nbkit.graph.ops import PRODUCTS, RECURRENT
+from nbkit.graph.ops import PRODUCTS, RECURRENT, plain, words
 
 _ONE_DTYPE = (
     PRODUCTS
@@ -94,7 +93,7 @@ def mixed(case: Case, first: Value, second: Value) -> Diagnosis:
     wanted = dtype_text(case.dtype(usual))
     cast = ".float()" if wanted == "float32" else f".to(torch.{wanted})"
     advice = f"Both must have the same dtype: convert {case.code(odd)} with `{cast}`."
-    if is_weight(odd):
+    if odd.is_weight:
         advice = "Both must have the same dtype: convert either the input or the model."
     elif case.dtype(odd) is torch.float64:
         advice += " NumPy makes float64 by default, and torch float32."
@@ -264,7 +263,7 @@ def leaf_in_place(case: Case) -> Diagnosis | None:
     if not case.node.writes or not case.node.ambient.grad or case.op.endswith(("requires_grad", "_norm")):
         return None
     leaf = case.entry(case.operands[0], _same(case.operands[0], "memory"))
-    if not (leaf.requires_grad and is_weight(leaf)):
+    if not (leaf.requires_grad and leaf.is_weight):
         return None
     return Diagnosis(
         f"changes {case.code(leaf)} in place, but autograd is tracking it",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nbkit.explain.evidence import readable
-from nbkit.explain.history import History, is_weight, tensors
+from nbkit.explain.history import History
 from nbkit.explain.optimizers import rate_clues
 from nbkit.explain.story import Clue
 from nbkit.explain.unrecorded import number_clues
 from nbkit.graph.node import Node, Value
 from nbkit.graph.structure import leaves
+from nbkit.observe.evidence import readable
 
 _GROWTH = 1e4
 
@@ -18,7 +18,7 @@ def divergence(history: History, birth: Node, operand: Value) -> list[Clue]:
     if (update := _last_update(history, birth, operand)) is None:
         return []
     first = next((node for node in history.before(birth) if node.site is birth.site), None)
-    then, now = first and _largest(first), _largest(birth)
+    then, now = first and _largest(history, first), _largest(history, birth)
     note = "these updates made the numbers grow"
     if then and now:
         if now < _GROWTH * then:
@@ -33,7 +33,7 @@ def _last_update(history: History, birth: Node, operand: Value) -> Node | None:
         steps = (node for node in history.program.nodes if node.op == "step")
         return next((node for node in steps if node.site.run is birth.site.run), None)
     behind = history.upstream([operand, *birth.inputs])
-    weights = {value.memory for value in behind if value.requires_grad and is_weight(value)}
+    weights = {value.memory for value in behind if value.requires_grad and value.is_weight}
     for node in reversed(history.before(birth)):
         if (node.op == "step" or node.repeat) and not weights.isdisjoint(node.writes):
             return node
@@ -47,10 +47,10 @@ def _rate_by_hand(history: History, update: Node) -> list[Clue]:
     return number_clues(rates[0], update.site) if rates else []
 
 
-def _largest(node: Node) -> float | None:
+def _largest(history: History, node: Node) -> float | None:
     """The largest magnitude among the operands, where that is known."""
-    if node.trouble is not None:
-        return max((sample.largest for sample in node.trouble.samples if sample), default=None)
-    held = [value.peek() for value in tensors(node) if not is_weight(value)]
+    if history.trace.trouble(node):
+        return max((sample.largest for sample in history.trace.trouble(node).samples if sample), default=None)
+    held = [history.trace.tensor(value) for value in node.tensors if not value.is_weight]
     floats = [t for t in held if t is not None and readable(t) and t.is_floating_point() and t.numel()]
     return max((tensor.abs().max().item() for tensor in floats), default=None)

@@ -8,13 +8,12 @@ import torch
 
 from nbkit import compat
 from nbkit.explain import contents, gradients, layers, shapes
-from nbkit.explain.case import Case, Diagnosis, Failure, Rule
+from nbkit.explain.case import Case, Diagnosis, Rule
 from nbkit.explain.history import title
 from nbkit.explain.report import Report, report_of
 from nbkit.explain.story import Clue, Row, Story, row_of
 from nbkit.graph.node import Value, dtype_text, shape_text, type_text
-
-__all__ = ["Failure", "explain_failure"]
+from nbkit.observe.trace import Failure
 
 # A rule answers only if it sees something that the op cannot accept. The first answer is used.
 RULES: tuple[Rule, ...] = (
@@ -33,7 +32,8 @@ def explain_failure(failure: Failure) -> Report:
     start = f"{kind} in {failure.mode}:"
     try:
         with compat.without_overrides(), torch.no_grad():
-            return report_of(_story(Case(failure), start), failure.program, stopped=True)
+            case = Case(failure)
+            return report_of(_story(case, start), case, stopped=True)
     except Exception as bug:
         node = failure.node
         lines = [f"{start} `{node.op}` failed at {node.site.quote()}", f"torch said: {failure.error}"]

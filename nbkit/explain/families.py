@@ -1,6 +1,6 @@
 """Families of ops that the reports treat alike, under the names that `history.plain` gives them."""
 
-from nbkit.explain.history import words
+from nbkit.graph.ops import words
 
 MOVES = words("transpose permute t T mT swapaxes swapdims movedim moveaxis")
 RESHAPES = words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")

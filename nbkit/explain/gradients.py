@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from nbkit.explain.case import Case, Diagnosis, made_here
 from nbkit.explain.contents import mixed
 from nbkit.explain.families import MOVES, RESHAPES
-from nbkit.explain.history import History, is_weight, plain, tensors, title, words
+from nbkit.explain.history import History, title
 from nbkit.explain.story import Clue, Story, row_of
 from nbkit.explain.unrecorded import op_clues
 from nbkit.graph.node import Kind, Node, Value, dtype_text
+from nbkit.graph.ops import plain, words
 from nbkit.graph.structure import leaves
 
 # What an op keeps for its backward pass. Any other op is taken to keep its operands.
@@ -78,14 +79,14 @@ def _no_gradient(case: Case, root: Value) -> Diagnosis:
         )
         return Diagnosis(problem, advice, clues)
     starts = [v for v in upstream if v.dtype and v.dtype.is_floating_point and not _has_operands(case, v)]
-    weights = [value for value in starts if is_weight(value)]
+    weights = [value for value in starts if value.is_weight]
     clues = [clue for value in (weights or starts)[:4] for clue in _untracked(case, value)]
     advice = "Make the tensors that you want to train with `requires_grad=True`."
     return Diagnosis(problem, "Unfreeze the weights that you want to train." if weights else advice, clues)
 
 
 def _has_operands(history: History, value: Value) -> bool:
-    return bool((node := history.maker(value)) and tensors(node))
+    return bool((node := history.maker(value)) and node.tensors)
 
 
 def _untracked(history: History, value: Value) -> list[Clue]:
@@ -199,7 +200,7 @@ def _carried(case: Case, carrier: Value, earlier: Node) -> Diagnosis:
 def _kept_by(node: Node) -> list[Value]:
     if plain(node) in _KEEPS_RESULT:
         return list(node.outputs)
-    return [] if plain(node) in _KEEPS_NOTHING else tensors(node)
+    return [] if plain(node) in _KEEPS_NOTHING else node.tensors
 
 
 def _overwritten(case: Case, reached: dict[Value, None]) -> Diagnosis | None:
@@ -209,7 +210,7 @@ def _overwritten(case: Case, reached: dict[Value, None]) -> Diagnosis | None:
     last_writer = {memory: node for node in writers for memory in node.writes}
     for needs in [stopped] if stopped else filter(None, map(case.maker, reached)):
         # Where autograd stopped is certain, whereas the tables of what ops keep are not complete.
-        kept = _kept_by(needs) + ([*tensors(needs), *needs.outputs] if stopped else [])
+        kept = _kept_by(needs) + ([*needs.tensors, *needs.outputs] if stopped else [])
         for value in kept:
             if value.memory not in last_writer:
                 continue
@@ -224,7 +225,7 @@ def _overwritten(case: Case, reached: dict[Value, None]) -> Diagnosis | None:
 
 def _spoiled(case: Case, value: Value, needs: Node, writer: Node) -> Diagnosis:
     name = case.code(value)
-    if is_weight(value):
+    if value.is_weight:
         advice = "Run every backward pass before the update, or compute the forward pass again after it."
     elif writer.op == "setitem":
         advice = "Write into a `.clone()`, or collect the pieces in a list and `torch.stack` them."
@@ -245,7 +246,7 @@ def _in_forward_op(case: Case) -> Diagnosis | None:
         return None
     problem = f"failed in the gradient of {title(stopped)}"
     here = Clue(stopped.site, "the forward op is here")
-    operands = tensors(stopped)
+    operands = stopped.tensors
     if len(operands) == 2 and operands[0].dtype != operands[1].dtype and plain(stopped).endswith("loss"):
         found = mixed(case, *operands)
         return Diagnosis(f"{problem}, which {found.problem}", found.advice, [*found.clues, here], operands)
@@ -297,7 +298,7 @@ def _not_reached(history: History, value: Value, backward: Node) -> tuple[list[C
     fed_by = {value}
     for node in history.before(backward):
         if not fed_by.isdisjoint(node.inputs):
-            fed_by.update(result for result in node.outputs if result.requires_grad and not is_weight(result))
+            fed_by.update(result for result in node.outputs if result.requires_grad and not result.is_weight)
     for result in upstream:
         maker = history.program.producer.get(result)
         if maker and result not in fed_by and not fed_by.isdisjoint(maker.inputs):

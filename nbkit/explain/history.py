@@ -13,35 +13,11 @@ from nbkit.graph.depend import edges
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Frame
 from nbkit.graph.program import Program
+from nbkit.observe.trace import Trace
 
 _LONGEST_EXPRESSION = 28
 _TORCH_LAYERS = os.path.join("torch", "nn", "modules")
 _MAKES_TENSOR = re.compile(r"from_numpy|[tT]ensor\(|asarray")
-_SPELLINGS = {
-    "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
-    "multiply": "mul", "truediv": "div", "itruediv": "div", "idiv": "div", "divide": "div",
-    "true_divide": "div", "rtruediv": "rdiv", "ipow": "pow", "concat": "cat", "concatenate": "cat",
-    "arccos": "acos", "arcsin": "asin", "clip": "clamp", "linalg_norm": "norm", "linalg_vector_norm": "norm",
-}  # fmt: skip
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-def plain(node: Node) -> str:
-    """One name for all the spellings of an op: `a += b`, `a.add_(b)` and `a + b` are all "add"."""
-    op = node.op.rstrip("_")
-    return _SPELLINGS.get(op, op)
-
-
-def tensors(node: Node) -> list[Value]:
-    """The distinct operands that are tensors."""
-    return [value for value in dict.fromkeys(node.inputs) if value.dtype is not None]
-
-
-def is_weight(value: Value) -> bool:
-    return value.live is not None and value.live.role in ("parameter", "buffer", "leaf")
 
 
 def is_from_outside(value: Value) -> bool:
@@ -54,8 +30,17 @@ def is_from_outside(value: Value) -> bool:
 
 
 class History:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """A program, with what one run or the recording saw of it."""
+
+    def __init__(self, program: Program, trace: Trace) -> None:
+        self.program, self.trace = program, trace
+
+    @cached_property
+    def births(self) -> list[Node]:
+        """The nodes at which a NaN or an infinity began. Some may have been forgotten since."""
+        program = self.program
+        own = [program.producer.get(program.own(node.outputs[0]), node) for node in self.trace.births]
+        return [node for node in own if node in self.order or not node.site.run.replaced]
 
     @cached_property
     def order(self) -> dict[Node, int]:
@@ -69,14 +54,14 @@ class History:
     def users(self) -> dict[Value, list[Node]]:
         found = defaultdict(list)
         for node in self.program.nodes:
-            for value in tensors(node):
+            for value in node.tensors:
                 found[value].append(node)
         return found
 
     def maker(self, value: Value) -> Node | None:
         """The op that made a value; None for an input, for state and for what was forgotten."""
         node = self.program.producer.get(value)
-        if node is None or node.kind is not Kind.OP or (is_weight(value) and node.op != "to"):
+        if node is None or node.kind is not Kind.OP or (value.is_weight and node.op != "to"):
             return None
         return node
 
@@ -93,7 +78,7 @@ class History:
     def entry(self, value: Value, has: Callable[[Value], bool]) -> Value:
         """Follow a property back to the first value that had it: where the float64 came in, say."""
         while (node := self.maker(value)) is not None:
-            earlier = next(filter(has, tensors(node)), None)
+            earlier = next(filter(has, node.tensors), None)
             if earlier is None:
                 break
             value = earlier
@@ -111,7 +96,7 @@ class History:
                 continue
             for source, operand in self.sources(node):
                 # After a write through a view, the contents come from the writer too.
-                written = () if operand in source.outputs or is_weight(operand) else source.outputs
+                written = () if operand in source.outputs or operand.is_weight else source.outputs
                 for earlier in (*written, operand):
                     if earlier not in seen:
                         seen.add(earlier)

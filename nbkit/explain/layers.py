@@ -8,7 +8,6 @@ import torch
 
 from nbkit.explain.case import Case, Diagnosis, Rule, made_here
 from nbkit.explain.families import CONVOLUTIONS
-from nbkit.explain.history import is_weight
 from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.graph.node import Value, shape_text
 from nbkit.graph.ops import RECURRENT
@@ -105,8 +104,8 @@ def recurrent(case: Case) -> Diagnosis | None:
     layer = case.node.scope.module.get() if case.node.scope else None
     if not isinstance(layer, torch.nn.RNNBase) or not (case.node.func is None or case.op in RECURRENT):
         return None
-    given, *states = [value for value in case.operands if not is_weight(value)] or case.operands[:1]
-    weight = next(value for value in case.operands if is_weight(value))
+    given, *states = [value for value in case.operands if not value.is_weight] or case.operands[:1]
+    weight = next(value for value in case.operands if value.is_weight)
     shape = case.shape(given)
     if not isinstance(case.arg(0, "input"), Value) or not case.dtype(given).is_floating_point:
         return None
@@ -139,7 +138,7 @@ def attention(case: Case) -> Diagnosis | None:
     width = case.arg(3, "embed_dim_to_check")
     if case.op != "multi_head_attention_forward" or case.shape(case.operands[0])[-1] == width:
         return None
-    query, weight = case.operands[0], next(value for value in case.operands if is_weight(value))
+    query, weight = case.operands[0], next(value for value in case.operands if value.is_weight)
     return Diagnosis(
         f"takes {_some(width, 'feature')}, but got {case.shape(query)[-1]}",
         f"The last size of {case.code(query)} must equal the layer's `embed_dim`.",
@@ -184,10 +183,10 @@ def loss(case: Case) -> Diagnosis | None:
 
 def any_layer(case: Case) -> Diagnosis | None:
     """A layer that checked its input in Python, where no more is known of what it wanted."""
-    given = [value for value in case.operands if not is_weight(value)]
+    given = [value for value in case.operands if not value.is_weight]
     if case.node.func is not None or not given:
         return None
-    weights = [value for value in case.operands if is_weight(value)][:1]
+    weights = [value for value in case.operands if value.is_weight][:1]
     clues = [*rank_clues(case, *given), *(c for w in weights for c in made_here(case, w, "is made here"))]
     problem = f"rejected its input of shape {' and '.join(map(case.text, given[:3]))}"
     return Diagnosis(problem, "", clues, (*given, *weights))

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from nbkit.explain import optimizers
 from nbkit.explain.case import made_here
 from nbkit.explain.families import BY_ELEMENT, MOVES, RESHAPES
-from nbkit.explain.history import History, is_weight, plain, tensors, title, words
+from nbkit.explain.history import History, title
 from nbkit.explain.shapes import clash
 from nbkit.explain.story import Story, row_of
 from nbkit.explain.unrecorded import op_clues
 from nbkit.graph.node import Kind, Node, Value, shape_text
+from nbkit.graph.ops import plain, words
 from nbkit.graph.origin import Site
-from nbkit.graph.program import Program
 
 _PAIRED_LOSSES = words("mse_loss l1_loss smooth_l1_loss huber_loss")
 _REARRANGES = MOVES | RESHAPES | words("getitem contiguous clone to float double half type_as dropout")
@@ -28,12 +28,12 @@ _DONE_TWICE = {
 _STEPS = 12
 
 
-def marks(program: Program) -> Mapping[Node, str]:
+def marks(history: History) -> Mapping[Node, str]:
     """A short label for each node that looks like a mistake."""
-    stories = find(History(program))
+    stories = find(history)
     labels = {story.node.site: story.mark for story in stories if story.node}
     blamed = {(story.node.site, story.node.op) for story in stories if story.node}
-    return {node: labels[node.site] for node in program.nodes if (node.site, node.op) in blamed}
+    return {node: labels[node.site] for node in history.program.nodes if (node.site, node.op) in blamed}
 
 
 def find(history: History) -> list[Story]:
@@ -56,7 +56,7 @@ def _back(history: History, value: Value, through: frozenset[str]) -> Iterator[t
         if (node := history.maker(value)) is None:
             return
         yield node, value
-        alike = [v for v in tensors(node) if through is not BY_ELEMENT or v.shape == value.shape]
+        alike = [v for v in node.tensors if through is not BY_ELEMENT or v.shape == value.shape]
         if plain(node) not in through or not alike:
             return
         value = max(alike, key=lambda operand: operand.requires_grad) if through is BY_ELEMENT else alike[0]
@@ -94,7 +94,7 @@ def _wrong_activation(history: History, node: Node) -> Story | None:
     else:
         return None
     clues = op_clues(source, f"this {source.op} makes its input")
-    rows = [row_of(history, value) for value in tensors(node)]
+    rows = [row_of(history, value) for value in node.tensors]
     return Story(f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [advice], mark=mark)
 
 
@@ -118,7 +118,7 @@ def _broadcast(history: History, node: Node) -> Story | None:
     size = vector.shape[-1]
     # A layer with one output is the usual source of a column.
     layer = history.maker(_shaped(history, column))
-    weights = [value for value in layer.inputs if is_weight(value)][:1] if layer else []
+    weights = [value for value in layer.inputs if value.is_weight][:1] if layer else []
     clues = [
         clue
         for value in (vector, column)
@@ -141,7 +141,7 @@ def _broadcast(history: History, node: Node) -> Story | None:
 
 
 def _shaped(history: History, value: Value) -> Value:
-    return history.entry(value, lambda other: other.shape == value.shape and not is_weight(other))
+    return history.entry(value, lambda other: other.shape == value.shape and not other.is_weight)
 
 
 def _is_accident(history: History, node: Node, column: Value, vector: Value) -> bool:
@@ -152,7 +152,7 @@ def _is_accident(history: History, node: Node, column: Value, vector: Value) -> 
     if not memories.isdisjoint([vector.memory, *(value.memory for _, value in behind_vector)]):
         return False
     start = plain(behind_column[-1][0]) if behind_column else ""
-    trained = any(is_weight(v) and v.requires_grad for made, _ in behind_column for v in made.inputs)
+    trained = any(v.is_weight and v.requires_grad for made, _ in behind_column for v in made.inputs)
     predicted = trained or start in _LAYERS
     asked_for = start in RESHAPES | {"getitem"} and _adds_dimension(behind_column[-1][0])
     squeezed = bool(behind_vector) and plain(behind_vector[0][0]) == "squeeze"

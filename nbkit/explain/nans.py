@@ -12,13 +12,15 @@ from nbkit.explain import births as finding
 from nbkit.explain.arithmetic import Sum, backward_sum, forward_sum, number_text
 from nbkit.explain.case import made_here
 from nbkit.explain.divergence import divergence
-from nbkit.explain.evidence import Position, Sample, Trouble, first_bad, readable, writes_infinity
 from nbkit.explain.families import BY_ELEMENT
-from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors, title
+from nbkit.explain.history import History, is_from_outside, title
 from nbkit.explain.origins import summary
 from nbkit.explain.story import Clue, Row, Story, line_of, row_of
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import plain
+from nbkit.observe.evidence import first_bad, readable, writes_infinity
+from nbkit.observe.trace import Position, Sample, Trouble
 
 _PATH = 6
 _SEARCHED = 60
@@ -29,27 +31,31 @@ def of_first(history: History, births: Sequence[Node]) -> tuple[Story, int] | No
     if (found := finding.first_harmful(history, births)) is None:
         return None
     birth, end = found
-    time = (birth.gradient_trouble if end is None and birth.gradient_trouble else birth.trouble).time
+    time = (
+        history.trace.gradient_trouble(birth)
+        if end is None and history.trace.gradient_trouble(birth)
+        else history.trace.trouble(birth)
+    ).time
     return _of_birth(history, birth, end), time
 
 
-def of_value(history: History, births: Sequence[Node], value: Value) -> Story | None:
+def of_value(history: History, value: Value) -> Story | None:
     """Where the trouble in `value` began. None if it only holds the infinities of a mask."""
-    path = [] if is_weight(value) else finding.path_back(history, value)
+    path = [] if value.is_weight else finding.path_back(history, value)
     state = finding.spoiled_operand(history, path[0]) if path else value
-    if state and finding.is_state(history, state) and (found := finding.behind_state(history, births, state)):
+    if state and finding.is_state(history, state) and (found := finding.behind_state(history, state)):
         further = "" if state is value else f", and through it {history.code(value)}"
         return _adding(_of_birth(history, *found), f"That spoiled {history.code(state)}{further}.")
     if not path or path[0].kind is not Kind.OP:
-        return _of_outsider(history, births, path[0].outputs[0] if path and path[0].outputs else value, path)
-    if path[0].trouble is None or not path[0].trouble.born:
-        return None if _only_masks(path[0], value) else _of_outsider(history, births, value, path)
+        return _of_outsider(history, path[0].outputs[0] if path and path[0].outputs else value, path)
+    if not history.trace.trouble(path[0]).born:
+        return None if _only_masks(history, path[0], value) else _of_outsider(history, value, path)
     return None if finding.is_deliberate(history, path[0]) else _forward(history, path)
 
 
-def of_gradient(history: History, births: Sequence[Node], value: Value) -> Story:
+def of_gradient(history: History, value: Value) -> Story:
     name = f"`{history.name(value)}.grad`"
-    if found := finding.behind_state(history, births, value):
+    if found := finding.behind_state(history, value):
         return _adding(_of_birth(history, *found), f"The backward pass took it to {name}.")
     writer = next((n for n in reversed(history.program.nodes) if -value.memory in n.writes), None)
     headline = f"{name} is not finite, but no recorded op was seen to make it so"
@@ -62,41 +68,50 @@ def _adding(story: Story, fact: str) -> Story:
     return story
 
 
-def _only_masks(start: Node, value: Value) -> bool:
-    trouble = finding.trouble_of(value)
-    return start.trouble is not None and trouble is not None and not trouble.nans
+def _only_masks(history: History, start: Node, value: Value) -> bool:
+    trouble = finding.trouble_of(history, value)
+    return bool(history.trace.trouble(start)) and bool(trouble) and not trouble.nans
 
 
 def _of_birth(history: History, birth: Node, end: Value | None) -> Story:
     if end is not None:
         path = finding.path_back(history, end)
-        if path and path[0].trouble and path[0].trouble.born:
+        if path and history.trace.trouble(path[0]).born:
             return _forward(history, path)
-    if end is None and birth.gradient_trouble is not None and (birth in history.order or not birth.trouble):
+    if (
+        end is None
+        and history.trace.gradient_trouble(birth)
+        and (birth in history.order or not history.trace.trouble(birth))
+    ):
         return _backward(history, birth)
     return _forward(history, [birth])
 
 
-def _of_outsider(history: History, births: Sequence[Node], value: Value, path: Sequence[Node]) -> Story:
+def _of_outsider(history: History, value: Value, path: Sequence[Node]) -> Story:
     """No watched op made it: it is in an input, or its node has been forgotten."""
     kept = next(
-        (birth for birth in births if birth not in history.order and birth.site.run is value.site.run), None
+        (
+            birth
+            for birth in history.births
+            if birth not in history.order and birth.site.run is value.site.run
+        ),
+        None,
     )
     if kept is not None and value.live is None:
         return _forward(history, [kept])
     node = path[0] if path else history.program.producer.get(value)
-    what = "NaN" if (trouble := finding.trouble_of(value)) is None or trouble.nans else "an infinity"
-    tensor = value.peek()
-    remark = "" if tensor is None or trouble is None else f"{what} at {list(first_bad(tensor))}"
+    what = "NaN" if not (trouble := finding.trouble_of(history, value)) or trouble.nans else "an infinity"
+    tensor = history.trace.tensor(value)
+    remark = "" if tensor is None or not trouble else f"{what} at {list(first_bad(tensor))}"
     headline = f"{history.code(value)} holds {what} that no recorded op was seen to make"
     clues, advice = _brought_in(history, value)
     return Story(headline, node, [row_of(history, value, remark)], clues, [advice], mark=f"holds {what}")
 
 
 def _forward(history: History, path: Sequence[Node]) -> Story:
-    birth, trouble = path[0], path[0].trouble
+    birth, trouble = path[0], history.trace.trouble(path[0])
     what = number_text(trouble.number)
-    carrier = finding.carrier_of(birth) or _unseen_carrier(history, birth)
+    carrier = finding.carrier_of(history, birth) or _unseen_carrier(history, birth)
     clues: list[Clue]
     if birth.kind is Kind.INPUT:
         headline = f"{what} came in with the input {history.code(birth.result)}"
@@ -104,25 +119,32 @@ def _forward(history: History, path: Sequence[Node]) -> Story:
     elif carrier is not None:
         headline = f"{what} came in with {history.code(carrier)}, and reached {title(birth)}"
         clues, advice = _brought_in(history, carrier)
-    elif finding.spells_nan(birth) or not tensors(birth):
+    elif finding.spells_nan(birth) or not birth.tensors:
         headline = f"{what} came in with the numbers given to {title(birth)}"
         clues, advice = [], "Drop or fill in the missing entries before computing; `.isnan()` finds them."
     else:
         found = forward_sum(birth, trouble)
         headline = f"{what} was born in {title(birth)}{': ' if found.text else ''}{found.text}"
         clues, advice = _causes(history, birth, trouble, found)
-    facts = f"{_count(birth, trouble)} {_route(history, path)}".strip()
+    facts = f"{_count(history, birth, trouble)} {_route(history, path)}".strip()
     return Story(
         headline, birth, _rows(history, birth, trouble), clues, [facts, advice], mark=f"{what} starts here"
     )
 
 
 def _backward(history: History, birth: Node) -> Story:
-    trouble = birth.gradient_trouble
-    what, found = number_text(trouble.number), backward_sum(birth, trouble)
+    trouble = history.trace.gradient_trouble(birth)
+    what, found = (
+        number_text(trouble.number),
+        backward_sum(birth, trouble, not history.trace.trouble(birth)),
+    )
     headline = f"{what} was born in the gradient of {title(birth)}{': ' if found.text else ''}{found.text}"
     clues, advice = _causes(history, birth, trouble, found)
-    facts = "" if birth.trouble else "Its result was finite; the trouble is only in the backward pass."
+    facts = (
+        ""
+        if history.trace.trouble(birth)
+        else "Its result was finite; the trouble is only in the backward pass."
+    )
     if trouble.position:
         bad = trouble.nans + trouble.infinities
         facts += f" {_elements(bad)} of the gradient {_are(bad)} not finite, {_at(bad, trouble.position)}."
@@ -133,7 +155,7 @@ def _backward(history: History, birth: Node) -> Story:
 
 def _rows(history: History, birth: Node, trouble: Trouble) -> list[Row]:
     samples = trouble.samples or [None] * len(birth.inputs)
-    return [row_of(history, value, _held(sample)) for value, sample in zip(tensors(birth), samples)]
+    return [row_of(history, value, _held(sample)) for value, sample in zip(birth.tensors, samples)]
 
 
 def _held(sample: Sample | None) -> str:
@@ -146,8 +168,10 @@ def _held(sample: Sample | None) -> str:
     return f"{number_text(sample.low)} to {number_text(sample.high)}"
 
 
-def _count(birth: Node, trouble: Trouble) -> str:
-    shape = next((value.shape for value in birth.outputs if value.suspect), ())
+def _count(history: History, birth: Node, trouble: Trouble) -> str:
+    shape = next(
+        (history.trace.typed(value).shape for value in birth.outputs if history.trace.trouble(value)), ()
+    )
     if not trouble.position or set(shape) == {1} or not all(isinstance(size, int) for size in shape):
         return ""
     bad, kind = (trouble.nans, "NaN") if trouble.nans else (trouble.infinities, "infinite")
@@ -177,9 +201,14 @@ def _route(history: History, path: Sequence[Node]) -> str:
 
 def _unseen_carrier(history: History, birth: Node) -> Value | None:
     """A slice of an input can be gone before it is looked at, but the input is still there."""
-    for value, sample in zip(tensors(birth), birth.trouble.samples):
+    for value, sample in zip(birth.tensors, history.trace.trouble(birth).samples):
         base = _base(history, value)
-        found = sample is None and base.live is not None and not is_weight(base) and finding.trouble_of(base)
+        found = (
+            sample is None
+            and base.live is not None
+            and not base.is_weight
+            and finding.trouble_of(history, base)
+        )
         if found and found.nans:
             return base
     return None
@@ -203,8 +232,10 @@ def _brought_in(history: History, value: Value) -> tuple[list[Clue], str]:
     if finding.is_state(history, base):
         clues = [Clue(node.site, f"the last change to {history.code(base)}") for node in writers[-1:]]
         return clues, "The weights are spoiled for good: make the model again, and record its training."
-    tensor = base.peek()
-    where = f" at {list(first_bad(tensor))}" if tensor is not None and finding.trouble_of(base) else ""
+    tensor = history.trace.tensor(base)
+    where = (
+        f" at {list(first_bad(tensor))}" if tensor is not None and finding.trouble_of(history, base) else ""
+    )
     clues = [Clue(clue.site, clue.note) for clue in made_here(history, base, f"already has it{where}")]
     return (
         clues,
@@ -218,17 +249,17 @@ def _causes(history: History, birth: Node, trouble: Trouble, found: Sum) -> tupl
         return [], found.advice
     at, advice, overflow = _position(birth, trouble, value), found.advice, found.overflow
     clues: list[Clue] = []
-    start = next(iter(finding.path_back(history, value)), None) if value.suspect else None
-    if start is not None and start.kind is Kind.OP and start.trouble and start.trouble.born:
-        first = forward_sum(start, start.trouble)
-        what = number_text(start.trouble.number)
+    start = next(iter(finding.path_back(history, value)), None) if history.trace.trouble(value) else None
+    if start is not None and start.kind is Kind.OP and history.trace.trouble(start).born:
+        first = forward_sum(start, history.trace.trouble(start))
+        what = number_text(history.trace.trouble(start).number)
         clues.append(Clue(start.site, f"the {what} is born here: {first.text or start.op}"))
         advice, overflow = f"{advice} {first.advice}".strip(), first.overflow
         if first.culprit is not None:
-            value, at = first.culprit, _position(start, start.trouble, first.culprit)
+            value, at = first.culprit, _position(start, history.trace.trouble(start), first.culprit)
     elif start is not None and writes_infinity(start):
         clues.append(Clue(start.site, "the mask puts the infinities in, on purpose"))
-        if mask := next((operand for operand in tensors(start) if operand.dtype is torch.bool), None):
+        if mask := next((operand for operand in start.tensors if operand.dtype is torch.bool), None):
             value, at = mask, None
     if overflow and (updates := divergence(history, birth, value)):
         advice = "The training diverged: each step overshot by more. Lower the learning rate."
@@ -237,7 +268,7 @@ def _causes(history: History, birth: Node, trouble: Trouble, found: Sum) -> tupl
 
 
 def _position(node: Node, trouble: Trouble, operand: Value) -> Position | None:
-    sample = dict(zip(tensors(node), trouble.samples)).get(operand)
+    sample = dict(zip(node.tensors, trouble.samples)).get(operand)
     return sample.position if sample and sample.aligned else None
 
 
@@ -246,14 +277,14 @@ def _behind(history: History, birth: Node, value: Value, at: Position | None) ->
 
     def is_plain(result: Value) -> bool:
         node = history.maker(result)
-        return node is not None and not any(map(is_weight, node.inputs))
+        return node is not None and not any(operand.is_weight for operand in node.inputs)
 
     clues: dict[tuple[str, int], Clue] = {}
     positions = {value: at}
     for earlier in islice(history.upstream([value], is_plain), _SEARCHED):
         position, node = positions.get(earlier), history.maker(earlier)
         if node is not None and plain(node) in BY_ELEMENT:
-            positions.update({v: position for v in tensors(node) if v.shape == earlier.shape})
+            positions.update({v: position for v in node.tensors if v.shape == earlier.shape})
         line = line_of(earlier.site.source)
         if line not in clues and line != line_of(birth.source) and not is_from_outside(earlier):
             note = _contents(history, earlier, position)
@@ -266,7 +297,7 @@ def _behind(history: History, birth: Node, value: Value, at: Position | None) ->
 def _contents(history: History, value: Value, at: Position | None) -> str:
     if (node := history.maker(value)) is not None and node.writes:
         return f"{history.code(value)} is changed in place"
-    tensor = None if is_weight(value) else value.peek()
+    tensor = None if value.is_weight else history.trace.tensor(value)
     if tensor is None or not readable(tensor):
         return f"{history.code(value)} is made here"
     if at and not tensor.is_complex():

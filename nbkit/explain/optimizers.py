@@ -7,10 +7,11 @@ from enum import Enum, auto
 
 import torch
 
-from nbkit.explain.history import History, is_from_outside, plain, words
+from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue, Story, row_of
 from nbkit.explain.unrecorded import made_at, number_clues
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import plain, words
 from nbkit.graph.origin import Site
 
 _CLEARS = words("zero fill copy set_data setitem _foreach_zero")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from nbkit.explain.arithmetic import number_text
-from nbkit.explain.evidence import readable
 from nbkit.explain.gradients import flat_op
-from nbkit.explain.history import History, is_from_outside, is_weight, tensors
+from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue, Story, line_of, row_of
 from nbkit.graph.node import Kind, Value, type_text
+from nbkit.observe.evidence import readable
 
 _SPELLED_OUT = 6
 _LISTED = 8
@@ -35,13 +35,15 @@ def summary(tensor: torch.Tensor) -> str:
 
 
 def of_value(history: History, value: Value) -> Story:
-    node, tensor = history.program.producer.get(value), value.peek()
+    node, tensor = history.program.producer.get(value), history.trace.tensor(value)
     headline = f"{history.code(value)} is {type_text(value)}"
     if tensor is not None and readable(tensor):
         headline += f", {summary(tensor)}"
-    elif value.examples is not None and value.kept is None:
+    elif node is not None and (node.deferred or node.op == "placeholder"):
         headline += ", not computed"
-    remarks = ["Its infinities come from a mask that the code spells out." if value.suspect else ""]
+    remarks = [
+        "Its infinities come from a mask that the code spells out." if history.trace.trouble(value) else ""
+    ]
     if is_from_outside(value):
         remarks.append("No recorded line made it. This is where it was first used.")
     behind = list(history.upstream([value]))[1:]
@@ -58,15 +60,15 @@ def of_value(history: History, value: Value) -> Story:
         for v in behind
         if v.name and not is_from_outside(v) and line_of(v.site.source) != line_of(value.site.source)
     ]
-    if is_weight(value):
+    if value.is_weight:
         clues = [clue for clue in clues if line_of(clue.site.source) != line_of(value.site.source)]
-    rows = [row_of(history, operand) for operand in tensors(node)] if node and not is_weight(value) else []
+    rows = [row_of(history, operand) for operand in node.tensors] if node and not value.is_weight else []
     return Story(headline, node, rows, clues[:4], remarks)
 
 
 def _is_computed(history: History, value: Value) -> bool:
     node = history.maker(value)
-    return node is not None and bool(tensors(node))
+    return node is not None and bool(node.tensors)
 
 
 def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Story, bool]:

@@ -7,13 +7,17 @@ import os
 import sys
 import warnings
 import weakref
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbkit.explain.history import History
 from nbkit.explain.sketch import Sketch, sketch
 from nbkit.explain.story import Story, render
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
+from nbkit.observe.trace import Trace, now
 
 # The package's files, and the code that it generates for a replay.
 _OURS = (f"{Path(__file__).parent.parent}{os.sep}", "<nbkit ")
@@ -92,14 +96,26 @@ class Report:
             from nbkit import draw
 
             drawn = self._sketch
-            return draw.neighbourhood(drawn.program, drawn.node, drawn.marks, drawn.shapes or None)
+            return draw.neighbourhood(
+                drawn.program, drawn.trace, drawn.node, drawn.marks, drawn.shapes or None
+            )
         except Exception as error:
             warnings.warn(f"nbkit could not draw the report's picture: {error!r}", stacklevel=1)
             return ""
 
 
-def report_of(story: Story, program: Program, blames: bool = True, stopped: bool = False) -> Report:
-    drawn = sketch(program, story, stopped)
+@dataclass
+class Incident:
+    """A failure with its report, or a replay that made NaNs with what was seen of them."""
+
+    program: Program
+    trace: Trace
+    report: Report | None = None
+    time: int = field(default_factory=now)
+
+
+def report_of(story: Story, history: History, blames: bool = True, stopped: bool = False) -> Report:
+    drawn = sketch(history, story, stopped)
     return Report(render(story), story.node if blames else None, render(story, full=True), drawn)
 
 
@@ -118,6 +134,14 @@ class NodeError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         return in_place_of_traceback(str(self.report))
+
+
+def attach(error: Exception, report: Report) -> None:
+    """Show the report with the error: as a note in a script, in place of the traceback in IPython."""
+    text = str(report)
+    error.add_note(f"\n{text}")
+    error.nbkit_report = report  # type: ignore[attr-defined]
+    error._render_traceback_ = partial(in_place_of_traceback, text)  # type: ignore[attr-defined]
 
 
 def in_place_of_traceback(text: str) -> list[str]:

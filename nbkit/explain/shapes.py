@@ -7,10 +7,10 @@ from itertools import combinations
 
 from nbkit.explain.case import Case, Diagnosis, Rule
 from nbkit.explain.families import MOVES
-from nbkit.explain.history import plain, words
 from nbkit.explain.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Shape, Value, shape_text
+from nbkit.graph.ops import plain, words
 from nbkit.graph.structure import leaves
 
 BROADCASTS = words(

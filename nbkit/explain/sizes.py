@@ -6,10 +6,11 @@ from itertools import zip_longest
 
 from nbkit.explain.case import Case, made_here
 from nbkit.explain.families import CONVOLUTIONS, MOVES, RESHAPES
-from nbkit.explain.history import History, is_from_outside, is_weight, plain, tensors, words
+from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue
 from nbkit.explain.unrecorded import number_clues, op_clues
 from nbkit.graph.node import Node, Value, shape_text
+from nbkit.graph.ops import plain, words
 
 _FEATURES_LAST = words("linear embedding matmul mm bmm lstm gru rnn_tanh rnn_relu")
 
@@ -28,16 +29,16 @@ def rank_clues(case: Case, *values: Value) -> list[Clue]:
 def _rank_clues(case: Case, value: Value) -> list[Clue]:
     rank = len(value.shape)
     has = f"has {rank} dimension{'' if rank == 1 else 's'} from here on"
-    return case.entered(value, lambda other: len(other.shape) == rank and not is_weight(other), has)
+    return case.entered(value, lambda other: len(other.shape) == rank and not other.is_weight, has)
 
 
 def _trail(history: History, value: Value, dim: int) -> list[Clue]:
     """The last change, then the start, then the changes between."""
     dim %= len(value.shape)
     changes = []
-    while (node := history.maker(value)) is not None and tensors(node):
+    while (node := history.maker(value)) is not None and node.tensors:
         passed = _passed_on(node, value, dim)
-        operand, earlier = passed or (tensors(node)[0], dim)
+        operand, earlier = passed or (node.tensors[0], dim)
         if passed is None or (earlier != dim and plain(node) in MOVES | RESHAPES):
             changes += op_clues(node, _change(node, value))
         if passed is None and (len(operand.shape) != len(value.shape) or plain(node) in RESHAPES):
@@ -57,13 +58,13 @@ def _last_layer(history: History, value: Value) -> list[Clue]:
 
 
 def _change(node: Node, result: Value) -> str:
-    before = " and ".join(shape_text(v.shape) for v in tensors(node)[: 2 if plain(node) == "cat" else 1])
+    before = " and ".join(shape_text(v.shape) for v in node.tensors[: 2 if plain(node) == "cat" else 1])
     return f"{node.op} turns {before} into {shape_text(result.shape)}"
 
 
 def _passed_on(node: Node, result: Value, dim: int) -> tuple[Value, int] | None:
     """The operand and dimension that this size was copied from."""
-    op, operands = plain(node), tensors(node)
+    op, operands = plain(node), node.tensors
     size, rank = result.shape[dim], len(result.shape)
     if (op in _FEATURES_LAST and dim == rank - 1) or (op in CONVOLUTIONS and dim == 1):
         # The weight decides it, even if the input happens to have the same size.

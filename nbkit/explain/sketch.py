@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from nbkit.explain.history import History
 from nbkit.explain.story import Story, line_of, numbered
 from nbkit.graph import listing, primitives
-from nbkit.graph.node import Built, Kind, Live, Node, Value
+from nbkit.graph.live import Live, Tracked
+from nbkit.graph.node import Built, Kind, Node, Value
 from nbkit.graph.program import Program, with_inputs
 from nbkit.graph.structure import replace
+from nbkit.observe.trace import Trace
 
 # How many nodes are kept on each side of the blamed one.
 _REACH = 1500
@@ -23,6 +26,8 @@ _HARMLESS = (int, float, complex, str, type(None), type(...), torch.dtype, torch
 @dataclass(frozen=True)
 class Sketch:
     program: Program
+    # Only the NaNs.
+    trace: Trace
     node: Node
     marks: Mapping[Node, str]
     shapes: Mapping[Value, str]
@@ -44,15 +49,16 @@ class Sketch:
         return "\n".join(lines)
 
 
-def sketch(program: Program, story: Story, stopped: bool) -> Sketch | None:
+def sketch(history: History, story: Story, stopped: bool) -> Sketch | None:
     if (node := story.node) is None:
         return None
+    program = history.program
     if node in program.nodes:
         at = program.nodes.index(node)
         near = program.nodes[max(at - _REACH, 0) : at + _REACH]
     else:
         near = (node,)
-    copier = _Copier()
+    copier = _Copier(history.trace)
     copies = {old: copier.node(old) for old in with_inputs(near)}
     copies[node].quiet = False
     if stopped:
@@ -66,15 +72,18 @@ def sketch(program: Program, story: Story, stopped: bool) -> Sketch | None:
     )
     marks = {copies[node]: story.mark} if story.mark else {}
     shapes = {copier.values[value]: text for value, text in story.shapes.items() if value in copier.values}
-    return Sketch(bare, copies[node], marks, shapes, stopped, max(len(program.nodes) - len(near), 0))
+    return Sketch(
+        bare, copier.trace, copies[node], marks, shapes, stopped, max(len(program.nodes) - len(near), 0)
+    )
 
 
 class _Copier:
-    def __init__(self) -> None:
+    def __init__(self, seen: Trace) -> None:
+        self.seen, self.trace = seen, Trace()
         self.values: dict[Value, Value] = {}
 
     def node(self, old: Node) -> Node:
-        return old.copy(
+        new = old.copy(
             func=old.func and primitives.nothing,
             args=self.item(old.args),
             kwargs=self.item(old.kwargs),
@@ -82,7 +91,11 @@ class _Copier:
             result=replace(old.result, Value, self.value),
             live=old.live and Live(old.live.role, None),
             draws=None,
+            versions=None,
         )
+        if trouble := self.seen.gradient_trouble(old):
+            self.trace.note_gradient_trouble(new, trouble)
+        return new
 
     def item(self, item: Any) -> Any:
         if isinstance(item, Value):
@@ -100,7 +113,8 @@ class _Copier:
 
     def value(self, old: Value) -> Value:
         if old not in self.values:
-            new = self.values[old] = Value(old.shape, old.dtype, old.device, old.requires_grad, old.site)
-            new.name, new.memory, new.suspect, new.label = old.name, old.memory, old.suspect, old.label
-            new.live = old.live and Live(old.live.role, None)
+            live = old.live and Live(old.live.role, None)
+            new = self.values[old] = self.seen.typed(old).copy(live=live, tracked=Tracked())
+            if trouble := self.seen.trouble(old):
+                self.trace.note_trouble(new, trouble)
         return self.values[old]

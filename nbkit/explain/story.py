@@ -55,8 +55,13 @@ class Story:
 def row_of(history: History, value: Value, remark: str = "") -> Row:
     if is_from_outside(value):
         origin = "not made by a recorded line"
-        return Row(history.name(value), type_text(value), None, f"{remark}; {origin}" if remark else origin)
-    return Row(history.name(value), type_text(value), value.site, remark)
+        return Row(
+            history.name(value),
+            type_text(history.trace.typed(value)),
+            None,
+            f"{remark}; {origin}" if remark else origin,
+        )
+    return Row(history.name(value), type_text(history.trace.typed(value)), value.site, remark)
 
 
 def render(story: Story, full: bool = False) -> str:

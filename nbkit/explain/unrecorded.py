@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Node
 from nbkit.graph.origin import Frame, Run, Site
+from nbkit.source.constructors import made_at
 
-# Where each optimizer and each of torch's own layers was constructed. The recorder fills it in.
-made_at: weakref.WeakKeyDictionary[Any, Site] = weakref.WeakKeyDictionary()
 # The source of each cell, by its number. The notebook layer hands it over; a script has none.
 cells: Sequence[str] = ()
 

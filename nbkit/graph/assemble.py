@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from nbkit.graph import primitives
 from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import HOOKS, Guard, Kind, Live, Node, Value, input_node, lost_node
+from nbkit.graph.live import Live
+from nbkit.graph.node import HOOKS, Guard, Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program, source_of, with_inputs
 from nbkit.graph.prune import ANYTHING, EFFECTS
@@ -120,7 +121,8 @@ def _outside(value: Value, recorded: bool, state: Live | None) -> Node:
     """The node for a value that another cell, the startup or a replaced cell made."""
     if value.live is not None or not (recorded or value.site.run.replaced):
         return source_of(value)
-    tensor = value.ref() if value.ref() is not None else value.kept
+    tensor = value.tracked.ref()
+    tensor = value.tracked.kept if tensor is None else tensor
     if state is not None or tensor is not None:
         return input_node(value, state if tensor is None and state else Live("input", tensor))
     return lost_node(value, value.site, "its value was made outside this graph and no longer exists. Feed it")

@@ -1,13 +1,13 @@
 """The two things that a graph is made of: values, and the nodes that make them.
 
-A node points at its values and a value points at no node, so dropping old nodes frees them.
+Neither changes once it is in a program: what a run saw is in a `Trace`. A node points at its values
+and a value points at no node, so dropping old nodes frees them.
 """
 
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbkit import compat
+from nbkit.graph.live import Live, Tracked
 from nbkit.graph.origin import Frame, Scope, Site
-from nbkit.graph.primitives import get_attribute
 from nbkit.graph.structure import leaves, replace, replace_deep
 
 # A size is a number, a free size such as "batch" or "2*batch", or None where it depends on data.
 Shape = tuple[int | str | None, ...]
+
+# Each random stream is a generator or a device, with its state.
+Streams = list[tuple[torch.Generator | torch.device, torch.Tensor]]
 
 # Tensors that share storage share a memory number. The gradient of memory m is memory -m.
 new_memory = itertools.count(1).__next__
@@ -49,95 +51,51 @@ class Ambient(NamedTuple):
     default_dtype: torch.dtype = torch.float32
 
 
-class Live:
-    """The way to the real tensor behind an input or a piece of state."""
-
-    # The module attribute that holds it. Reading through this follows `model.to()` and reassignment.
-    slot: tuple[torch.nn.Module, str] | None = None
-    # Made by recorded ops, so that a startup graph can make it again.
-    created = False
-    # Made by the recorded code from Python data, so that each replay starts from a copy.
-    constant = False
-    # The values that a loader or a file may have made it from, out of the recorder's sight.
-    behind: tuple[Value, ...] = ()
-    # Still a graph-mode tensor: its startup has not run.
-    pending = False
-    # Its version when that startup had run.
-    first_version: int | None = None
-
-    def __init__(self, role: str, tensor: torch.Tensor | None) -> None:
-        self.role = role  # "input", "placeholder", "parameter", "buffer" or "leaf"
-        self.tensor = tensor
-        # By optimizer or scheduler: what makes it start afresh when this is initialised again.
-        self.restarts: dict[int, Callable[[], None]] = {}
-        self._weak: Callable[[], torch.Tensor | None] = lambda: None
-
-    def get(self) -> torch.Tensor | None:
-        if self.slot:
-            return get_attribute(*self.slot)
-        return self._weak() if self.tensor is None else self.tensor
-
-    def release(self) -> None:
-        """Stop keeping the tensor alive."""
-        if self.tensor is not None:
-            self._weak, self.tensor = weakref.ref(self.tensor), None
-
-
 class Value:
     """A tensor at one moment. With no dtype it is a free size, a hook's handle or a function."""
 
-    # Most values need few of these, and recording is faster for each one that it does not set.
     name: str | None = None
+    # For an input or a piece of state: the way to the real tensor.
     live: Live | None = None
     # For a view: whether its elements lie in order in memory.
     contiguous: bool | None = None
-    # What immediate mode saw, while the budget for kept values lasts.
-    kept: torch.Tensor | None = None
-    gradient: torch.Tensor | None = None
-    # The rest is the recorder's bookkeeping; see `record.tracker` and `record.infer`.
-    held: Any = None  # the tensor, if it is a parameter or buffer
-    weak: Callable[[], Any] | None = None  # or else a weak reference to it
-    version: int | None = None  # torch's count of writes to it, when last seen
-    large = False  # too large to keep
-    suspect = False  # it holds a NaN or an infinity
-    trouble: Any = None  # and if so, how many; see `explain.evidence`
-    examples: tuple[Any, ...] | None = None  # its type at each example size
-    placeholder: str | None = None  # a placeholder that it depends on
-    vague = False  # a size behind it depends on data
-    copied = False  # made by `deepcopy`
-    declared = False  # named by `feed` or `trace`
-    label: str | None = None  # for a free size: how it is written, such as "2*batch"
-    passed: tuple[Any, ...] = ()  # the ops that returned it unchanged
+    # A placeholder that it depends on.
+    placeholder: str | None = None
+    # Named by `feed` or `trace`.
+    declared = False
+    # For a free size: how it is written, such as "2*batch".
+    label: str | None = None
 
-    def __init__(self, shape: Shape, dtype: Any, device: Any, requires_grad: bool, site: Site) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: torch.dtype | None,
+        device: torch.device | None,
+        requires_grad: bool,
+        site: Site,
+    ) -> None:
         self.shape = shape
-        self.dtype: torch.dtype | None = dtype
-        self.device: torch.device | None = device
+        self.dtype = dtype
+        self.device = device
         self.requires_grad = requires_grad
         self.site = site
         self.memory = new_memory()
+        self.tracked = Tracked()
 
-    def ref(self) -> Any:
-        """The user's own tensor object, if it is alive. State is held; with no weak reference, it is the kept one."""
-        if self.weak is not None:
-            return self.weak()
-        return self.kept if self.held is None else self.held
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a parameter, a buffer or a leaf that requires grad."""
+        return self.live is not None and self.live.role in ("parameter", "buffer", "leaf")
 
-    def keep(self, tensor: torch.Tensor | None) -> None:
-        """Keep another tensor, or none, without losing track of the user's."""
-        if self.weak is None and self.kept is not None:
-            self.weak = weakref.ref(self.kept)
-        self.kept = tensor
+    @property
+    def has_free_size(self) -> bool:
+        return any(isinstance(size, str) for size in self.shape)
 
-    def peek(self) -> torch.Tensor | None:
-        """The contents, if they are at hand without computing. State is given as it is now."""
-        if self.live is not None and self.kept is None:
-            return None if self.live.pending else self.live.get()
-        tensor = self.ref() if self.kept is None else self.kept
-        # A graph-mode tensor overrides dispatch, and has no contents.
-        if not isinstance(tensor, torch.Tensor) or getattr(tensor, "has_no_value", False):
-            return None
-        return tensor if compat.version(tensor) == self.version else None
+    def copy(self, **changes: object) -> Value:
+        """The same value under another name, say. A `Trace` takes the two for one."""
+        value = Value.__new__(Value)
+        value.__dict__.update(self.__dict__, **changes)
+        return value
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'} {type_text(self)}>"
@@ -187,6 +145,18 @@ def values_in(template: Any) -> list[Value]:
     return found
 
 
+def paired(template: Any, result: Any) -> Iterator[tuple[Value, Any]]:
+    """Each value of a node's `result`, with the real object in its place."""
+    if type(template) is Value:
+        yield template, result
+    elif isinstance(template, dict):
+        for key, item in template.items():
+            yield from paired(item, result[key])
+    elif isinstance(template, (tuple, list)):
+        for item, part in zip(template, result):
+            yield from paired(item, part)
+
+
 class Node:
     """One call: `result = func(*args, **kwargs)`, with a `Value` in place of each tensor."""
 
@@ -195,8 +165,6 @@ class Node:
     ambient = Ambient()
     # How many times this run had been at this site before: the loop iteration.
     repeat = 0
-    # Autograd's counter just after the call.
-    sequence = 0
     # The memories that it writes, and whether that wipes out what was there.
     writes: tuple[int, ...] = ()
     resets = False
@@ -207,11 +175,12 @@ class Node:
     # It calls the user's Python: a hook, a custom Function, a closure or a transformed function.
     opaque = False
     random = False
-    # The random streams just before it drew, for trials to draw the same.
-    draws: Any = None
+    # The random streams just before it drew, for trials to draw the same. Graph mode leaves the
+    # list empty until the first trial.
+    draws: Streams | None = None
     # Recorded in graph mode, so not computed; and the versions that its real operands had then.
     deferred = False
-    versions: Any = None
+    versions: dict[Tracked, int] | None = None
     # Left out of listings and pictures.
     quiet = False
     # Recorded in case something uses it, and dropped if nothing does.
@@ -219,12 +188,9 @@ class Node:
     live: Live | None = None
     guard: Guard | None = None
     reason: str | None = None
-    # If it failed: the exception's type and message.
+    # If the recorded call failed: the exception's type and message.
     error: str | None = None
     failed_name: str | None = None
-    # NaNs and infinities in its result and in the gradients it passed back; see `explain.watch`.
-    trouble: Any = None
-    gradient_trouble: Any = None
 
     def __init__(
         self, op: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, site: Site
@@ -245,6 +211,11 @@ class Node:
     def outputs(self) -> tuple[Value, ...]:
         result = self.result
         return (result,) if type(result) is Value else tuple(leaves(result, Value))
+
+    @property
+    def tensors(self) -> list[Value]:
+        """The distinct operands that are tensors."""
+        return [value for value in dict.fromkeys(self.inputs) if value.dtype is not None]
 
     @property
     def name(self) -> str | None:
@@ -276,6 +247,13 @@ class Node:
         node.__dict__.update(self.__dict__, **changes)
         node.__dict__.pop("inputs", None)
         return node
+
+    def with_values(self, change: Callable[[Value], Value]) -> Node:
+        """A copy with `change(value)` in place of each operand and result."""
+        args, kwargs, touches, result = replace(
+            (self.args, self.kwargs, self.touches, self.result), Value, change
+        )
+        return self.copy(args=args, kwargs=kwargs, touches=touches, result=result)
 
     def __repr__(self) -> str:
         return f"<Node {f'{self.name} = ' if self.name else ''}{self.op} at {self.source}>"

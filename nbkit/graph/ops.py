@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import Any
 
 from nbkit import compat
+from nbkit.graph.node import Node
 
 
 class Role(Enum):
@@ -28,42 +29,42 @@ class Role(Enum):
     RAW = auto()  # exposes the storage, as pickling does
 
 
-def _names(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 _ROLES = {
-    Role.IGNORE: _names(
+    Role.IGNORE: words(
         """_set_grad_enabled hash dir requires_grad is_leaf retains_grad output_nr _version _base
         _backward_hooks _post_accumulate_grad_hooks is_inference _is_view _cdata device_ _parse_to name
         _record_function_enter_new _record_function_exit is_shared is_pinned record_stream grad_dtype"""
     ),
-    Role.SHOW: _names("repr str format"),
-    Role.SIZE: _names("shape size len numel nelement"),
-    Role.LAYOUT: _names(
+    Role.SHOW: words("repr str format"),
+    Role.SIZE: words("shape size len numel nelement"),
+    Role.LAYOUT: words(
         """dim ndim ndimension dtype device layout is_floating_point is_complex is_signed is_cuda is_cpu
         is_mps is_xpu is_meta is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_contiguous stride
         element_size itemsize get_device names has_names"""
     ),
-    Role.VALUE: _names(
+    Role.VALUE: words(
         """item tolist numpy array bool_ int_ float_ complex_ index contains equal allclose is_nonzero
         _nested_tensor_from_mask_left_aligned"""
     ),
-    Role.GRADIENT: _names("grad"),
-    Role.BACKWARD: _names("backward autograd.grad"),
-    Role.HOOK: _names("register_hook register_post_accumulate_grad_hook retain_grad"),
-    Role.COPY: _names("deepcopy"),
-    Role.AUTOGRAD: _names("grad_fn"),
-    Role.RAW: _names("reduce_ex setstate untyped_storage storage _typed_storage data_ptr share_memory_"),
+    Role.GRADIENT: words("grad"),
+    Role.BACKWARD: words("backward autograd.grad"),
+    Role.HOOK: words("register_hook register_post_accumulate_grad_hook retain_grad"),
+    Role.COPY: words("deepcopy"),
+    Role.AUTOGRAD: words("grad_fn"),
+    Role.RAW: words("reduce_ex setstate untyped_storage storage _typed_storage data_ptr share_memory_"),
 }
-_IN_PLACE_OPERATORS = _names(
+_IN_PLACE_OPERATORS = words(
     "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 )
 
 # Op -> position and name of the argument that switches training behaviour on.
 TRAINING_FLAG = {
     **dict.fromkeys(
-        _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"),
+        words("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"),
         (2, "training"),
     ),
     "rrelu": (3, "training"),
@@ -71,23 +72,23 @@ TRAINING_FLAG = {
     "instance_norm": (5, "use_input_stats"),
     "multi_head_attention_forward": (13, "training"),
 }
-RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+RECURRENT = words("lstm gru rnn_tanh rnn_relu")
 # Written in Python, so ATen's tags say nothing about them.
-_RANDOM = _names(
+_RANDOM = words(
     """gumbel_softmax fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices
     fractional_max_pool3d_with_indices kaiming_uniform_ trunc_normal_ svd_lowrank pca_lowrank lobpcg"""
 )
 # The size of the result depends on the contents of an operand.
-SIZED_BY_DATA = _names(
+SIZED_BY_DATA = words(
     "getitem nonzero argwhere where unique unique_consecutive masked_select bincount repeat_interleave"
 )
 # Shape inference gets these wrong; their sizes follow from the values of their integer operands.
-PACKING = _names("_pack_padded_sequence _pad_packed_sequence")
+PACKING = words("_pack_padded_sequence _pad_packed_sequence")
 # Shape inference lets these mix dtypes, although the real kernels do not.
-PRODUCTS = _names("linear matmul rmatmul mm bmm addmm baddbmm mv dot einsum")
+PRODUCTS = words("linear matmul rmatmul mm bmm addmm baddbmm mv dot einsum")
 # These return their operand itself when it already has the dtype or device.
-CASTS = _names("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor asarray")
-FROM_DATA = _names("tensor as_tensor asarray")
+CASTS = words("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor asarray")
+FROM_DATA = words("tensor as_tensor asarray")
 
 
 def argument(args: Any, kwargs: Any, position: int, name: str, default: Any = None) -> Any:
@@ -190,3 +191,17 @@ def _name(func: Any) -> tuple[str, bool]:
         return name.strip("_"), False
     # An overload of `torch.ops` is called "add.Tensor".
     return name.partition(".")[0], False
+
+
+_SPELLINGS = {
+    "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
+    "multiply": "mul", "truediv": "div", "itruediv": "div", "idiv": "div", "divide": "div",
+    "true_divide": "div", "rtruediv": "rdiv", "ipow": "pow", "concat": "cat", "concatenate": "cat",
+    "arccos": "acos", "arcsin": "asin", "clip": "clamp", "linalg_norm": "norm", "linalg_vector_norm": "norm",
+}  # fmt: skip
+
+
+def plain(node: Node) -> str:
+    """One name for all the spellings of an op: `a += b`, `a.add_(b)` and `a + b` are all "add"."""
+    op = node.op.rstrip("_")
+    return _SPELLINGS.get(op, op)

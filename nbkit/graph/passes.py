@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.graph.node import HOOKS, Kind, Live, Node, Value, input_node, values_in
+from nbkit.graph.live import Live
+from nbkit.graph.node import HOOKS, Kind, Node, Value, input_node, values_in
 from nbkit.graph.program import Program
 from nbkit.graph.structure import replace, replace_deep
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from nbkit.graph.errors import Refusal
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Scope
 
@@ -68,6 +69,36 @@ class Program:
         """The nodes of the inputs and placeholders; state is not among them."""
         given = (node for node in self.shown if node.kind is Kind.INPUT and node.op != "constant")
         return tuple(node for node in given if node.result.memory not in self.state)
+
+    @cached_property
+    def _by_identity(self) -> dict[Tracked, Value]:
+        return {value.tracked: value for value in self.producer}
+
+    def own(self, value: Value) -> Value:
+        """This program's copy of a value that another program, or the recording, has under another name."""
+        return self._by_identity.get(value.tracked, value)
+
+    def renamed(self, names: Mapping[Value, str]) -> Program:
+        """This program with other names on some values. Programs that share those are not touched."""
+        values = {value: value.copy(name=name) for value, name in names.items()}
+        copies: dict[Node, Node] = {}
+
+        def change(value: Value) -> Value:
+            return values.get(value, value)
+
+        def convert(program: Program) -> Program:
+            for node in program.nodes:
+                if node not in copies and not values.keys().isdisjoint((*node.inputs, *node.outputs)):
+                    copies[node] = node.with_values(change)
+            return program.but(
+                nodes=tuple(copies.get(node, node) for node in program.nodes),
+                names={name: change(value) for name, value in program.names.items()},
+                silent=frozenset(copies.get(node, node) for node in program.silent),
+                targets=tuple(map(change, program.targets)),
+                startup=program.startup and convert(program.startup),
+            )
+
+        return convert(self) if names else self
 
     def is_state(self, value: Value) -> bool:
         """Whether this is a parameter, a buffer or a trained leaf itself, rather than a view of one."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from nbkit.graph.depend import dependencies, is_view
-from nbkit.graph.node import HOOKS, Kind, Live, Node, Value
+from nbkit.graph.live import Live
+from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.program import Program, source_of, with_inputs
 
 

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from nbkit.api import workspaces
 from nbkit.explain import unrecorded
 from nbkit.notebook import compat
-from nbkit.record import modes, sources, workspaces
+from nbkit.record import modes
+from nbkit.source import files
 
 
 class Cells:
@@ -22,10 +24,10 @@ class Cells:
     def connect(self) -> None:
         self.shell.events.register("pre_run_cell", self.before)
         self.shell.events.register("post_run_cell", self.after)
-        sources.notebook.cell_of = self.cell_of
-        sources.notebook.runner = compat.cell_runner(self.shell)
-        sources.notebook.history = self.shell.history_manager.input_hist_parsed
-        sources.notebook.variables = self.shell.user_ns
+        files.notebook.cell_of = self.cell_of
+        files.notebook.runner = compat.cell_runner(self.shell)
+        files.notebook.history = self.shell.history_manager.input_hist_parsed
+        files.notebook.variables = self.shell.user_ns
         # `%load_ext` is itself in a cell, whose next line may turn recording on.
         history = unrecorded.cells = self.shell.history_manager.input_hist_raw
         self.number = len(history) - 1 or None
@@ -36,7 +38,7 @@ class Cells:
         self.shell.events.unregister("post_run_cell", self.after)
         modes.leave_notebook()
         unrecorded.cells = ()
-        vars(sources.notebook).update(vars(sources.Notebook()))
+        vars(files.notebook).update(vars(files.Notebook()))
 
     def before(self, info: Any) -> None:
         if compat.inside_a_cell(self.shell):
@@ -48,12 +50,12 @@ class Cells:
     def after(self, result: Any) -> None:
         if compat.inside_a_cell(self.shell):
             return
-        recording = workspaces.recording_of()
-        failure, error = recording.failure, getattr(result, "error_in_exec", None)
+        recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
+        failure, error = incidents.failure, getattr(result, "error_in_exec", None)
         # A failure that the cell's own code caught is none of the user's concern.
         node = failure.report.node if failure and failure.report else None
         if error is None and node and node.site.run is recording.stack.run and recording in modes.state.begun:
-            recording.failure = None
+            incidents.failure = None
         modes.end_cell()
 
     def cell_of(self, frame: FrameType) -> tuple[int | None, Sequence[str]] | None:
@@ -61,8 +63,8 @@ class Cells:
         if filename.startswith("<timed"):
             return self._timed_cell(frame)
         lines = linecache.getlines(filename)
-        is_statement = sources.function_name(frame.f_code) == "<module>"
-        if is_statement and frame.f_back and frame.f_back.f_code is sources.notebook.runner:
+        is_statement = files.function_name(frame.f_code) == "<module>"
+        if is_statement and frame.f_back and frame.f_back.f_code is files.notebook.runner:
             return self.number, lines
         if not re.search(r"<ipython-input-|ipykernel_\d+|ipython-input-\d+", filename):
             return None

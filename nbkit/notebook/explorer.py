@@ -12,9 +12,9 @@ import traitlets
 from IPython.display import display
 
 from nbkit import draw
+from nbkit.api.graph import Graph
 from nbkit.draw.page import asset
 from nbkit.draw.render import RenderError
-from nbkit.front import Graph
 from nbkit.graph.errors import Refusal
 from nbkit.notebook.explorer_state import Browsing
 from nbkit.record import modes
@@ -39,7 +39,7 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, graph: Graph, feed: Mapping[str, Any]) -> None:
         self._graph = graph
-        self._browsing = Browsing(graph._replayer, graph._marks, feed)
+        self._browsing = Browsing(graph, feed)
         super().__init__(still=f"nbkit-still-{uuid.uuid4().hex}")
         self._show()
         self.on_msg(lambda widget, message, buffers: self._act(message["action"], message["argument"]))
@@ -71,7 +71,7 @@ class Explorer(anywidget.AnyWidget):
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
         display({"text/plain": repr(self), "application/vnd.jupyter.widget-view+json": view}, raw=True)
         with modes.paused():
-            still = draw.mimebundle(self._graph._program, self._graph._marks)
+            still = draw.mimebundle(self._graph._program, self._graph._trace, self._graph._marks)
         if "text/html" in still:
             still["text/html"] = (
                 f'<div class="{self.still}"><p>Run this cell to explore.</p>{still["text/html"]}</div>'

@@ -47,7 +47,7 @@ def node_html(outline: Outline, node: Node, problem: str, turn: str, reached: bo
     parts.append(
         _alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason)
     )
-    if seen.gradient_trouble and reached:
+    if outline.trace.gradient_trouble(node) and reached:
         parts.append(_alert("In the backward pass, this op turns finite gradients into NaN or infinity."))
     parts.append(frame_html(node.source))
     if turn:
@@ -62,7 +62,7 @@ def node_html(outline: Outline, node: Node, problem: str, turn: str, reached: bo
         parts.append(f"<h5>Operands</h5>{_operands(seen)}")
     # A module's parameters have no box to click.
     for original, value in zip(node.inputs[:_MOST_OPERANDS], seen.inputs):
-        if original in outline.tucked and not seen.deferred and _is_quick(outline.contents(value)):
+        if original in outline.tucked and not seen.deferred and _is_quick(outline.trace.tensor(value)):
             inside = _value_and_gradient(outline, seen, value, gradients)
             parts.append(
                 f"<details><summary>{escape(labels.short_name(node, value))}</summary>{inside}</details>"
@@ -77,13 +77,13 @@ def _is_quick(tensor: torch.Tensor | None) -> bool:
 
 
 def _value_and_gradient(outline: Outline, node: Node, value: Value, gradients: bool) -> str:
-    gradient = outline.gradient(value) if gradients else None
+    gradient = outline.trace.gradient(value) if gradients else None
     more = "" if gradient is None else f"<h5>Gradient</h5>{_tensor(gradient, style.GRADIENT)}"
     return _result(outline, node, value) + more
 
 
 def _result(outline: Outline, node: Node, value: Value) -> str:
-    tensor = outline.contents(value)
+    tensor = outline.trace.tensor(value)
     is_now = tensor is not None and value.live is not None and not outline.replayed
     heading = f"<h5>Value{', as it is now' if is_now else ''}</h5><div>{escape(type_text(value))}</div>"
     if tensor is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from nbkit.api.graph import Graph
 from nbkit.draw import dot
 from nbkit.draw.folding import Folds
 from nbkit.draw.groups import Group
@@ -14,31 +15,29 @@ from nbkit.draw.render import RenderError, render
 from nbkit.draw.view import View, can_open, fitted
 from nbkit.graph.node import Kind, Node
 from nbkit.notebook import explorer_details
-from nbkit.replay.replayer import Replayer
-from nbkit.replay.steps import watched_trial
 
 
 class Browsing:
-    def __init__(self, replayer: Replayer, marks: Mapping[Node, str], feed: Mapping[str, Any]) -> None:
-        self.replayer, self.feed = replayer, feed
-        self.outline = Outline(replayer.program, marks, Options())
+    def __init__(self, graph: Graph, feed: Mapping[str, Any]) -> None:
+        self.graph, self.feed = graph, feed
+        self.outline = Outline(graph._program, graph._trace, graph._marks, Options())
         # The last view that was rendered, with its DOT and its SVG.
         self._drawn: tuple[View, str, str] | None = None
         self.reset()
         if feed:
-            self.step_to(len(replayer.program.nodes))
+            self.step_to(len(graph._program.nodes))
 
     # Actions.
 
     def reset(self) -> None:
-        self.outline.replayed = {}
+        self.outline.trace = self.graph._trace
         self.view = fitted(self.outline)
         self.selected = next((node for node in self.outline.ops if self.outline.error(node)), None)
         self.toggled: Group | None = None
         self.query, self.matches = "", list[Node]()
         self.status = self.problem = ""
         # The nodes that a trial steps through, and the current one.
-        self.order = [node for node in self.replayer.program.shown if node in self.outline.home]
+        self.order = [node for node in self.outline.program.shown if node in self.outline.home]
         self.step: int | None = None
         self.stopped_by: Exception | None = None
 
@@ -86,10 +85,10 @@ class Browsing:
 
     def run_to_nan(self) -> None:
         """Stop at the first op with a NaN or a broken gradient; failing that, at the first infinity."""
-        self.step_to(len(self.replayer.program.nodes))
-        seen = [self.outline.seen(node) for node in self.order]
-        nans = [at for at, node in enumerate(seen) if _has_nans(node.trouble) or node.gradient_trouble]
-        found = nans or [at for at, node in enumerate(seen) if node.trouble]
+        self.step_to(len(self.outline.program.nodes))
+        trace, steps = self.outline.trace, list(enumerate(self.order))
+        nans = [at for at, node in steps if _has_nans(trace.trouble(node)) or trace.gradient_trouble(node)]
+        found = nans or [at for at, node in steps if trace.trouble(node)]
         if not nans:
             self.status = "No NaN in this trial." + (" This is its first infinity." if found else "")
         if found:
@@ -99,10 +98,8 @@ class Browsing:
     # Their parts.
 
     def _run_trial(self) -> None:
-        stepped = watched_trial(self.replayer, self.feed)
-        replayed = {node: _not_run(node) for node in self.replayer.program.shown} | stepped.copies
-        self.outline.replayed, self.stopped_by = replayed, stepped.error
-        self.order = [node for node in stepped.copies if node in self.outline.home]
+        self.outline.trace, self.stopped_by = self.graph._stepped(self.feed)
+        self.order = [node for node in self.outline.trace.ran if node in self.outline.home]
         self._refold(self.view.folds)
 
     def _select(self, node: Node, unfold: bool) -> None:
@@ -209,11 +206,6 @@ class Browsing:
 
 def _has_nans(trouble: Any) -> bool:
     return bool(trouble and trouble.nans)
-
-
-def _not_run(node: Node) -> Node:
-    """Stands for a node that the trial skipped or never reached, so that no recorded value shows."""
-    return node.copy(result=None, failed_name=node.name, deferred=True, trouble=None, gradient_trouble=None)
 
 
 def _matching(outline: Outline, query: str) -> list[Node]:

@@ -11,8 +11,9 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
 import nbkit
+from nbkit.api import workspaces
 from nbkit.notebook import overview
-from nbkit.record import modes, workspaces
+from nbkit.record import modes
 
 _CAVEATS = """\
 Immediate mode: every torch op runs now, and is recorded for %graph, %replay and %why.

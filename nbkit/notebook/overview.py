@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from nbkit.api import workspaces
+from nbkit.graph.live import has_no_value
 from nbkit.graph.node import Value, dtype_text, shape_text
-from nbkit.record import modes, workspaces
+from nbkit.observe.trace import Trace
+from nbkit.record import modes
 
 _HEADINGS = ("name", "shape", "dtype", "summary", "origin")
 
@@ -41,7 +44,13 @@ def of_workspace() -> Overview:
         workspaces.read_variables()
         recording = workspaces.recording_of()
         rows = [
-            (name, shape_text(value.shape), dtype_text(value.dtype), _summary(value), value.site.quote())
+            (
+                name,
+                shape_text(value.shape),
+                dtype_text(value.dtype),
+                _summary(value, recording.trace),
+                value.site.quote(),
+            )
             for name, value in recording.named().items()
         ]
     name = workspaces.current().name
@@ -50,14 +59,14 @@ def of_workspace() -> Overview:
     return Overview(title + (f" Others: {others}." if others else ""), rows)  # type: ignore[arg-type]
 
 
-def _summary(value: Value) -> str:
-    tensor = value.peek()
+def _summary(value: Value, trace: Trace) -> str:
+    tensor = trace.tensor(value)
     if tensor is None:
         return (
             "placeholder"
             if value.live and value.placeholder
             else "not computed"
-            if value.examples
+            if has_no_value(value.tracked.ref())
             else "not kept"
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta or tensor.numel() == 0:

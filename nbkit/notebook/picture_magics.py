@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import argument, magic_arguments
 
 import nbkit
-from nbkit.explain.incidents import replays
+from nbkit.api import workspaces
 from nbkit.graph.node import Node
 from nbkit.notebook.magics import NAMES, evaluate, parse, split_feeds
 from nbkit.record import modes
@@ -24,11 +24,12 @@ class _Drawn(nbkit.Graph):
     def __init__(self, graph: nbkit.Graph, **options: Any) -> None:
         from nbkit.draw import Failed
 
-        super().__init__(graph._program)
+        super().__init__(graph._program, graph._trace)
         self._options = options
         with modes.paused():
             marks: dict[Node, str] = dict(graph._marks)
-        report = replays.last and replays.last.report
+        last = workspaces.current()._incidents.replay
+        report = last and last.report
         if report and report.node in graph.nodes:
             marks[report.node] = Failed("in the last replay")
         self._marks: Mapping[Node, str] = marks
@@ -37,7 +38,7 @@ class _Drawn(nbkit.Graph):
         from nbkit import draw
 
         with modes.paused():
-            return draw.mimebundle(self._program, self._marks, **self._options)
+            return draw.mimebundle(self._program, self._trace, self._marks, **self._options)
 
 
 @magic.magics_class

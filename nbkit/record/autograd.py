@@ -13,7 +13,7 @@ from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves
 from nbkit.record.closures import capture
-from nbkit.record.stack import Place
+from nbkit.source.stack import Place
 
 if TYPE_CHECKING:
     from nbkit.record.recorder import Recorder

@@ -18,16 +18,16 @@ from nbkit import compat
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Op, describe
 from nbkit.graph.structure import leaves, replace
-from nbkit.record import following
 from nbkit.record.closures import capture
-from nbkit.record.examples import Meta
-from nbkit.record.graph_mode import GraphMode
-from nbkit.record.infer import Inference, Output, Question
+from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.reads import number_of
 from nbkit.record.recorder import Operands, Recorder, Standin, active
-from nbkit.record.sizes import Symbol
-from nbkit.record.stack import Place
+from nbkit.record.sizes import propagate
+from nbkit.record.sizes.examples import Meta
+from nbkit.record.sizes.infer import Inference, Output, Question
+from nbkit.record.sizes.symbols import Symbol
 from nbkit.replay import streams
+from nbkit.source.stack import Place
 
 
 class Spy(TorchFunctionMode):
@@ -100,7 +100,7 @@ def record_call(
     if name != "vjp":
         return result
     value = Value((), None, None, False, place)
-    value.examples = None if recorder.runs else (result[1],)
+    value.tracked.examples = None if recorder.runs else (result[1],)
     made[0].result = (made[0].result[0], value, *made[0].result[2:])
     return (result[0], Pullback(result[1], value, recorder.recording), *result[2:])
 
@@ -140,7 +140,11 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
             return tensor
         if id(tensor) not in fakes:
             value = recorder.tracker.known(tensor)
-            known = value.examples[world % len(value.examples)] if value and value.examples else None
+            known = (
+                value.tracked.examples[world % len(value.tracked.examples)]
+                if value and value.tracked.examples
+                else None
+            )
             with compat.without_transforms():
                 fakes[id(tensor)] = (tensor, (known or Meta.of(tensor)).build())
         return fakes[id(tensor)][1]
@@ -163,7 +167,7 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
 
     def in_world(other: int) -> Any:
         def guessed(output: Output) -> Output:
-            meta = following.guess(output.meta, world, list(examples.values()))[other]
+            meta = propagate.guess(output.meta, world, list(examples.values()))[other]
             return Output(meta or output.meta, output.alias, output.same)
 
         return replace(answer, Output, guessed)

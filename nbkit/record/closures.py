@@ -15,7 +15,7 @@ import torch
 
 from nbkit.graph.node import Built
 from nbkit.graph.structure import leaves, replace
-from nbkit.record.sources import is_library, is_ours
+from nbkit.source.files import is_library, is_ours
 
 _FUNCTIONS = (types.FunctionType, functools.partial)
 _SMALL_CONTAINER = 1000

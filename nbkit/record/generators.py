@@ -8,8 +8,8 @@ import torch
 
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node
-from nbkit.record import syntax
-from nbkit.record.stack import Place
+from nbkit.source import syntax
+from nbkit.source.stack import Place
 
 if TYPE_CHECKING:
     from nbkit.record.recorder import Recorder

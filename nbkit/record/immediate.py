@@ -10,17 +10,19 @@ import torch
 
 from nbkit import compat
 from nbkit.graph import primitives
+from nbkit.graph.live import LiveRole
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves, replace
-from nbkit.record import deferred, following
+from nbkit.record.deferred import tensors as deferred
 from nbkit.record.generators import Generators
 from nbkit.record.reads import number_of
 from nbkit.record.recorder import Operands, Recorder
-from nbkit.record.sizes import Symbol
-from nbkit.record.stack import Place
+from nbkit.record.sizes import propagate
+from nbkit.record.sizes.symbols import Symbol
 from nbkit.record.tracker import new_value
 from nbkit.replay import streams
+from nbkit.source.stack import Place
 
 
 class Immediate(Recorder):
@@ -35,14 +37,14 @@ class Immediate(Recorder):
         kwargs: Any,
         place: Place,
         run: Callable[[Node, Operands], Any] | None = None,
-        role: str | None = None,
+        role: LiveRole | None = None,
         **unused: Any,
     ) -> Any:
         """`run` makes the call in place of `func`; with a `role`, the result is new state."""
         __tracebackhide__ = True
         node, operands = self.begin(op, func, args, kwargs, place)
         for value, operand in operands.items():
-            if value.examples is not None:
+            if value.tracked.examples is not None:
                 args, kwargs = self._make_real(args, kwargs, operand)
         if node.writes:
             self.before_write(node, operands)
@@ -56,13 +58,13 @@ class Immediate(Recorder):
         return self.record(node, operands, result, place, role)
 
     def record(
-        self, node: Node, operands: Operands, result: Any, place: Place, role: str | None = None
+        self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None = None
     ) -> Any:
         try:
             self._add(node, operands, result, place, role)
             for value in operands:
-                if value.examples is not None and len(value.examples) > 1:
-                    following.follow(self.recording, node, operands)
+                if value.tracked.examples is not None and len(value.tracked.examples) > 1:
+                    propagate.follow(self.recording, node, operands)
                     break
         except Exception as error:
             # The op has run, and recording must not change that.
@@ -81,7 +83,7 @@ class Immediate(Recorder):
         for memory in node.writes:
             self.tracker.preserve(memory)
 
-    def _add(self, node: Node, operands: Operands, result: Any, place: Place, role: str | None) -> None:
+    def _add(self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None) -> None:
         if isinstance(result, torch.Tensor):
             node.result = self._adopt(node, result, operands)
         elif result is None:
@@ -128,13 +130,15 @@ class Immediate(Recorder):
         __tracebackhide__ = True
         deferred.make_real((args, kwargs))
         watch = self.recording.watch
-        with watch.backward(leaves(args[:1], torch.Tensor), self.recording.nodes) as watched:
-            try:
-                result = node.func(*args, **kwargs)
-            except Exception as error:
-                self.fail(node, error, operands, watched.stopped_at())
-                raise
-        watch.after_backward(node, watched, result or [leaf.grad for leaf in watched.leaves])
+        watched = watch.backward(leaves(args[:1], torch.Tensor), self.recording.nodes)
+        try:
+            result = node.func(*args, **kwargs)
+        except Exception as error:
+            self.fail(node, error, operands, watched.stopped_at())
+            raise
+        finally:
+            watched.close()
+        watch.after_backward(node, result or [leaf.grad for leaf in watched.leaves])
         if result is not None:
             node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, {}))
         return result, [value for leaf in watched.leaves if (value := self.tracker.known(leaf))]
@@ -143,10 +147,13 @@ class Immediate(Recorder):
         if (gradient := tensor.grad) is not None:
             node.result = new_value(gradient, node.site)
             # Large, so that a view of it is not kept either: the next backward pass writes to it.
-            node.result.large = True
+            node.result.tracked.large = True
             self.tracker.bind(gradient, node.result)
-            if of.examples is not None and len(of.examples) > 1:
-                node.result.shape, node.result.examples = of.shape, following.without_grad(of.examples)
+            if of.tracked.examples is not None and len(of.tracked.examples) > 1:
+                node.result.shape, node.result.tracked.examples = (
+                    of.shape,
+                    propagate.without_grad(of.tracked.examples),
+                )
         return gradient
 
     def contents(self, operands: Operands, place: Place) -> Operands:
@@ -154,7 +161,7 @@ class Immediate(Recorder):
 
     def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         source = args[0]
-        role = (
+        role: LiveRole | None = (
             "parameter"
             if isinstance(source, torch.nn.Parameter)
             else "leaf"
@@ -163,7 +170,7 @@ class Immediate(Recorder):
         )
         copied = self.compute(op, primitives.deepcopy, (source,), {}, place, lambda *_: func(*args), role)
         if value := self.tracker.known(copied):
-            value.copied = True
+            value.tracked.copied = True
         return copied
 
 

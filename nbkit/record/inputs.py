@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from nbkit.graph.node import Live, Value, input_node
-from nbkit.record import following, modes
-from nbkit.record.deferred import Unknowable
-from nbkit.record.examples import WORLDS, FreeSizes, Meta
+from nbkit.graph.live import Live
+from nbkit.graph.node import Value, input_node
+from nbkit.record import modes
+from nbkit.record.deferred.tensors import Unknowable
 from nbkit.record.recording import Recording
+from nbkit.record.sizes import propagate
+from nbkit.record.sizes.examples import WORLDS, FreeSizes, Meta
 from nbkit.replay.feeds import as_tensor
 
 
@@ -36,7 +38,7 @@ def placeholder(name: str, shape: Sequence[int | str], dtype: torch.dtype = torc
         value = Value((), dtype, torch.get_default_device(), False, recording.stack.place(_caller()))
         meta = Meta((-1,), (), dtype, torch.get_default_device())
         sizes = [recording.note(FreeSizes).declare(s) if isinstance(s, str) else [s] * WORLDS for s in shape]
-        following.settle(
+        propagate.settle(
             recording, value, [meta.resized([s[w] for s in sizes]) for w in range(WORLDS)], False
         )
         value.shape, value.name, value.placeholder = tuple(shape), name, name
@@ -93,7 +95,9 @@ def add_input(
         meta, free = Meta.of(tensor), {dim % tensor.dim(): size for dim, size in dynamic.items()}
         declare = recording.note(FreeSizes).declare
         sizes = [declare(free[d], n) if d in free else [n] * WORLDS for d, n in enumerate(meta.shape)]
-        value.examples = tuple(meta.resized([size[world] for size in sizes]) for world in range(WORLDS))
+        value.tracked.examples = tuple(
+            meta.resized([size[world] for size in sizes]) for world in range(WORLDS)
+        )
         value.shape = tuple(free.get(dim, size) for dim, size in enumerate(meta.shape))
     tracker.names[name] = value
     return tensor

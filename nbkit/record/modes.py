@@ -9,15 +9,17 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from nbkit import compat
-from nbkit.record import naming, patch_modules, patch_optimizers, patch_tensors, realize
-from nbkit.record.deferred import Deferred
-from nbkit.record.graph_mode import GraphMode
-from nbkit.record.patching import Patches
+from nbkit.record import naming
+from nbkit.record.deferred import realize
+from nbkit.record.deferred.graph_mode import GraphMode
+from nbkit.record.deferred.tensors import Deferred
+from nbkit.record.patches import modules, optimizers, tensors
+from nbkit.record.patches.patching import Patches
 from nbkit.record.reads import number_of
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.recording import Recording
 from nbkit.record.shortcut import Shortcut
-from nbkit.record.sizes import Symbol
+from nbkit.record.sizes.symbols import Symbol
 
 _YOUNG_OBJECTS = 10_000
 MODES = ("off", "immediate", "graph")
@@ -124,7 +126,7 @@ def _start() -> None:
     if state.recorder is None:
         state.recorder = Shortcut(recording) if state.mode == "immediate" else GraphMode(recording, make_real)
     state.patches = Patches()
-    for part in (patch_tensors, patch_modules, patch_optimizers):
+    for part in (tensors, modules, optimizers):
         part.install(state.patches)
     _collect_less_often(state.patches)
     recording.tracker.begin(naming.namespaces())

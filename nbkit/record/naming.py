@@ -14,7 +14,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.origin import ModuleInfo
-from nbkit.record.sources import is_library, is_ours, notebook
+from nbkit.source.files import is_library, is_ours, notebook
 
 _HISTORY = ("In", "Out")
 

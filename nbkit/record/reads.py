@@ -17,10 +17,11 @@ from nbkit.graph.node import Guard, Kind, Node, Value, fill
 from nbkit.graph.ops import Op, describe
 from nbkit.graph.origin import Site
 from nbkit.graph.structure import leaves, replace
-from nbkit.record import deferred, syntax
-from nbkit.record.examples import FreeSizes
-from nbkit.record.sizes import FreeFloat, FreeSize, Symbol
-from nbkit.record.stack import Place
+from nbkit.record.deferred import tensors as deferred
+from nbkit.record.sizes.examples import FreeSizes
+from nbkit.record.sizes.symbols import FreeFloat, FreeSize, Symbol
+from nbkit.source import syntax
+from nbkit.source.stack import Place
 
 if TYPE_CHECKING:
     from nbkit.record.recorder import Recorder
@@ -161,7 +162,7 @@ class Reads:
         if not args or not isinstance(args[0], torch.Tensor):
             return func(*args, **kwargs)
         value = self.recorder.value_of(args[0], place)
-        if not self.recorder.runs and value.examples:
+        if not self.recorder.runs and value.tracked.examples:
             result = deferred.about(value, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
@@ -173,7 +174,7 @@ class Reads:
         tensor = args[0]
         value = self.recorder.value_of(tensor, place)
         dim = 0 if op.name == "len" else next(iter((*args[1:], *kwargs.values())), None)
-        if value.examples is None or (self.recorder.runs and len(value.examples) == 1):
+        if value.tracked.examples is None or (self.recorder.runs and len(value.tracked.examples) == 1):
             result = func(*args, **kwargs)
             if tensor.is_nested:
                 return result
@@ -202,11 +203,11 @@ class Reads:
     def _free(self, value: Value, tensor: torch.Tensor, dim: int, place: Place) -> Any:
         if isinstance(size := value.shape[dim], int):
             return size
-        assert value.examples is not None
+        assert value.tracked.examples is not None
         numbers = tuple(
-            meta.shape[dim] if meta and dim < len(meta.shape) else None for meta in value.examples
+            meta.shape[dim] if meta and dim < len(meta.shape) else None for meta in value.tracked.examples
         )
-        vague = size is None or (size == "?" and value.vague)
+        vague = size is None or (size == "?" and value.tracked.vague)
         node = Node("size", torch.Tensor.size, (value, dim), {}, None, place)
         return self._symbol(
             node, numbers, value.placeholder, vague, tensor.size(dim) if self.recorder.runs else None
@@ -216,7 +217,7 @@ class Reads:
         recording = self.recorder.recording
         value = Value((), None, None, False, node.site)
         first = next(number for number in numbers if number is not None)
-        value.examples, value.placeholder, value.vague = numbers, placeholder, vague
+        value.tracked.examples, value.placeholder, value.tracked.vague = numbers, placeholder, vague
         value.label = str(recording.note(FreeSizes).label(numbers, False)) if type(first) is int else "?"
         node.kind, node.result, node.optional, node.scope = Kind.SIZE, value, True, recording.stack.scope
         self.recorder.append(node)
@@ -228,14 +229,14 @@ class Reads:
         """Python computes with a free size. If that `fixes` it, the outcome becomes a guard."""
         name = describe(func).name.rstrip("_")
         node, operands = self.recorder.begin(Op(name), func, args, {}, place)
-        worlds = max((len(value.examples or ()) for value in operands), default=0)
+        worlds = max((len(value.tracked.examples or ()) for value in operands), default=0)
         numbers = tuple(_in_world(node, world) for world in range(worlds))
         known = all(symbol.number is not None for symbol in operands.values())
         placeholder = next((value.placeholder for value in operands if value.placeholder), None)
         real = func(*self.numbers(args)) if known else None
         if not operands or (not fixes and any(number is not None for number in numbers)):
             return (
-                self._symbol(node, numbers, placeholder, any(v.vague for v in operands), real)
+                self._symbol(node, numbers, placeholder, any(v.tracked.vague for v in operands), real)
                 if operands
                 else real
             )
@@ -269,7 +270,7 @@ def number_of(symbol: Symbol) -> Any:
 
 def _in_world(node: Node, world: int) -> Any:
     try:
-        return node.func(*fill(node.args, lambda value: operator.pos(value.examples[world])))  # type: ignore[index]
+        return node.func(*fill(node.args, lambda value: operator.pos(value.tracked.examples[world])))  # type: ignore[index]
     except (TypeError, ArithmeticError):
         return None
 

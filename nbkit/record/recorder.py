@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,17 +15,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nbkit import compat
-from nbkit.explain.incidents import Incident
-from nbkit.explain.report import in_place_of_traceback
+from nbkit.graph.live import LiveRole
 from nbkit.graph.node import Ambient, Kind, Node, Value, lost_node
 from nbkit.graph.ops import CASTS, FROM_DATA, KNOWN, Op, Role, describe
 from nbkit.graph.structure import leaves, replace
+from nbkit.observe.trace import Failure
 from nbkit.record.autograd import Autograd
 from nbkit.record.generators import Generators
 from nbkit.record.reads import Reads
 from nbkit.record.recording import Recording
-from nbkit.record.sizes import Symbol
-from nbkit.record.stack import Place
+from nbkit.record.sizes.symbols import Symbol
+from nbkit.source.stack import Place
 
 # Each operand of a call, with the real object that it stands for.
 Operands = dict[Value, Any]
@@ -236,6 +235,7 @@ class Recorder(TorchFunctionMode):
     def append(self, node: Node) -> None:
         if not self.runs:
             node.deferred = True
+            node.draws = [] if node.random else None
         if node.writes:
             self.wrote(node.writes)
         self.recording.append(node)
@@ -260,31 +260,31 @@ class Recorder(TorchFunctionMode):
             # State is one tensor for good; a write changes its memory and makes no new value.
             types = [(tuple(v.shape), v.dtype, v.device, v.requires_grad) for v in (value, operand)]
             if types[0] == types[1]:
-                operand.version = compat.version(tensor)
+                operand.tracked.version = compat.version(tensor)
                 return None
             value.live = live if live.role != "placeholder" else None
         elif not node.writes:
-            if node.func in operand.passed and node.op not in CASTS:
+            if node.func in operand.tracked.passed and node.op not in CASTS:
                 return None
             if node.op in CASTS:
                 # The cast did nothing, and is right for as long as that stays so.
                 self.reads.same_type(operand, node.site)
                 return None
-            value.passed = (*operand.passed, node.func)
+            value.tracked.passed = (*operand.tracked.passed, node.func)
         value.contiguous = operand.contiguous
         tracker.rebind(tensor, operand, value)
         if now_leaf and live is None:
             self.make_state(tensor, value, "leaf")
         return value
 
-    def make_state(self, tensor: torch.Tensor, value: Value, role: str) -> None:
+    def make_state(self, tensor: torch.Tensor, value: Value, role: LiveRole) -> None:
         live = self.tracker.make_live(tensor, value, role)
         live.created, live.pending = True, getattr(tensor, "has_no_value", False)
-        value.keep(None)
+        value.tracked.keep(None)
         if self.runs:
             self.tracker.preserve(value.memory)
 
-    def finish(self, node: Node, result: Any, place: Place, role: str | None = None) -> None:
+    def finish(self, node: Node, result: Any, place: Place, role: LiveRole | None = None) -> None:
         """Add a node whose result has been adopted. With a `role`, that result is new state."""
         if type(node.result) is Value and node.result.live is None:
             if role or (node.kwargs and node.kwargs.get("requires_grad")):
@@ -318,28 +318,20 @@ class Recorder(TorchFunctionMode):
         return node
 
     def fail(self, node: Node, error: Exception, operands: Operands, stopped_at: Node | None = None) -> None:
-        """Keep a failed node, and give torch's own exception the report on it."""
-        # Most of the code is for reports, and need not be loaded until something fails.
-        from nbkit.explain.failure import Failure, explain_failure
-
+        """Keep a failed node, and have a report on it attached to torch's own exception."""
         if hasattr(error, "nbkit_report"):
             return
         node.error, node.result = f"{type(error).__name__}: {error}", None
         if isinstance(node.site, Place) and isinstance(node.site.target, str):
             node.failed_name = node.site.target
         self.append(node)
-        program = self.recording.recent()
-        real = operands if self.runs else {}
-        report = explain_failure(
-            Failure(program, node, error, f"{self.mode} mode", real, stopped_at=stopped_at)
+        recording = self.recording
+        program = recording.recent()
+        real = {program.own(value): item for value, item in operands.items() if self.runs}
+        if stopped_at is not None:
+            stopped_at = program.producer.get(program.own(stopped_at.outputs[0]), stopped_at)
+        recording.reporter.failed(
+            Failure(
+                program, recording.trace, program.nodes[-1], error, f"{self.mode} mode", real, {}, stopped_at
+            )
         )
-        self.recording.failure = Incident(program, report)
-        attach(error, report)
-
-
-def attach(error: Exception, report: Any) -> None:
-    """Show the report with the error: as a note in a script, in place of the traceback in IPython."""
-    text = str(report)
-    error.add_note(f"\n{text}")
-    error.nbkit_report = report  # type: ignore[attr-defined]
-    error._render_traceback_ = partial(in_place_of_traceback, text)  # type: ignore[attr-defined]

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from nbkit import compat
-from nbkit.explain.incidents import Incident
-from nbkit.explain.watch import Watch
 from nbkit.graph import assemble
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
-from nbkit.record.logged import without_logged_reads
-from nbkit.record.stack import Stack
+from nbkit.observe.trace import Failure, Recorded
+from nbkit.observe.watch import Watch
 from nbkit.record.tracker import Tracker
+from nbkit.source.logged import without_logged_reads
+from nbkit.source.stack import Stack
 
 # A recording this small is tidied as soon as a cell is run again.
 _SMALL = 2000
 _SLICE = 512
 
 
+class Reporter(Protocol):
+    """Whoever puts failures into words. The recorder knows nothing of reports."""
+
+    def failed(self, failure: Failure) -> None:
+        """A recorded op raised, and its exception is about to go on to the user."""
+
+    def error_for(self, failure: Failure) -> Exception:
+        """What to raise for a node that failed while a value of graph mode was computed."""
+
+
 class Recording:
-    def __init__(self, limit: int, budget: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, budget: int, reporter: Reporter) -> None:
+        self.limit, self.reporter = limit, reporter
         self.nodes: list[Node] = []
-        self.watch = Watch(budget)
+        self.trace = Recorded()
+        self.watch = Watch(self.trace, budget)
         self.tracker = Tracker(self.append, self.watch)
         self.stack = Stack(Run())
-        self.failure: Incident | None = None
         # For each run that lost nodes to the limit, the site of one of them.
         self.forgotten: dict[Run, Site] = {}
         # What the parts of the recorder remember between cells, each under its own class.
@@ -44,7 +54,10 @@ class Recording:
         return self.notes[kind]
 
     def append(self, node: Node) -> None:
-        node.sequence = compat.next_sequence()
+        if node.result is not None:
+            for value in node.outputs:
+                if value.requires_grad:
+                    value.tracked.sequence = compat.next_sequence()
         self.nodes.append(node)
         if len(self.nodes) > self.limit:
             self.forget()
@@ -73,9 +86,22 @@ class Recording:
 
     def program(self, cells: Collection[int] | None = None, also: Collection[Value] = ()) -> Program:
         self.watch.check()
-        return assemble.assemble(
-            without_logged_reads(self.nodes), self.tracker.names, self.forgotten, cells, also
+        nodes = without_logged_reads(self.nodes)
+        return _as_named_now(
+            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also), seal=True
         )
+
+    def history(self, also: Collection[Value] = ()) -> Program:
+        """The nodes as they were recorded, with the ones that made the state: a cause is often among those."""
+        self.watch.check()
+        nodes = assemble.without_replaced(self.nodes, also)
+        return _as_named_now(assemble.recent(nodes, self.tracker.names, len(nodes)))
+
+    def own(self, value: Value) -> Value:
+        """The recording's own value, of which a program may have a renamed copy."""
+        if value.tracked.name is None:
+            return value
+        return next((v for node in self.nodes for v in node.outputs if v.tracked is value.tracked), value)
 
     def named(self) -> dict[str, Value]:
         """The variables that hold a value which a node still makes."""
@@ -86,7 +112,7 @@ class Recording:
 
     def recent(self) -> Program:
         self.watch.check()
-        return assemble.recent(self.nodes, self.tracker.names)
+        return _as_named_now(assemble.recent(self.nodes, self.tracker.names))
 
     def _drop_replaced(self) -> None:
         self.nodes[:] = assemble.without_replaced(self.nodes, self._waiting())
@@ -96,7 +122,11 @@ class Recording:
     def _waiting(self) -> list[Value]:
         """The graph-mode tensors that are still around. They need their nodes to become real."""
         values = self.tracker.table.values()
-        return [v for v in values if hasattr(v.ref(), "has_no_value") and (v.live is None or v.live.pending)]
+        return [
+            v
+            for v in values
+            if hasattr(v.tracked.ref(), "has_no_value") and (v.live is None or v.live.pending)
+        ]
 
     def forget(self) -> None:
         """Drop the oldest few, whose memory the next nodes then reuse."""
@@ -112,3 +142,11 @@ class Recording:
             self._untidy = 0
             self.stack.forget()
             self.tracker.forget_dead()
+
+
+def _as_named_now(program: Program, seal: bool = False) -> Program:
+    """A graph never changes, so a value that one has is renamed only in copies, which later graphs get."""
+    values = [*program.producer, *(program.startup.producer if program.startup else ())]
+    for value in values if seal else ():
+        value.tracked.sealed = True
+    return program.renamed({v: name for v in values if (name := v.tracked.name) and name != v.name})

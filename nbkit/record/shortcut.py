@@ -14,9 +14,10 @@ import torch
 from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_alias, is_view, next_sequence, version_counter
-from nbkit.explain.watch import QUEUE, SMALL, all_finite
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import Node, Value, new_memory
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
+from nbkit.observe.watch import QUEUE, SMALL, all_finite
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import NO_GRAD, PLAIN, Operands, ambient
 
@@ -53,16 +54,18 @@ class Shortcut(Immediate):
         for item in items:
             if type(item) in PLAIN:
                 pass
-            elif (value := table.get(id(item))) is not None and value.held is item and value.examples is None:
+            elif (value := table.get(id(item))) is None:
+                if not (type(item) in _TUPLES and PLAIN.issuperset(map(type, item))):
+                    return self.dispatch(func, args, kwargs, _getframe(depth))
+            elif (slot := value.tracked).held is item and slot.examples is None:
                 item = value
             elif (
-                value is not None
-                and (value.kept is item or value.ref() is item)
-                and value.examples is None
-                and value.version is not None
-                and value.version == version_counter(item)
+                (slot.kept is item or slot.ref() is item)
+                and slot.examples is None
+                and slot.version is not None
+                and slot.version == version_counter(item)
             ):
-                large = large or value.large
+                large = large or slot.large
                 item = value
             elif not (type(item) in _TUPLES and PLAIN.issuperset(map(type, item))):
                 return self.dispatch(func, args, kwargs, _getframe(depth))
@@ -97,7 +100,11 @@ class Shortcut(Immediate):
             small, usual = result.nbytes <= SMALL, result.is_cpu
             if view := is_view(result):
                 base = template[0]
-                alike = base.kept is not None if small else base.large and not base.suspect
+                alike = (
+                    base.tracked.kept is not None
+                    if small
+                    else base.tracked.large and not recording.trace.trouble(base)
+                )
                 usual = usual and alike and is_alias(items[0], result)
             else:
                 usual = usual and func not in _aliasing and (not large if small else all_finite((result,)))
@@ -111,20 +118,20 @@ class Shortcut(Immediate):
         tracked = (grad or view) and result.requires_grad
         value = node.result = table[id(result)] = _new(Value)
         value.shape, value.dtype, value.device, value.requires_grad = shape, result.dtype, _CPU, tracked
-        value.site, value.memory, value.version = place, new_memory(), version
+        slot = value.tracked = _new(Tracked)
+        value.site, value.memory, slot.version = place, new_memory(), version
         if view:
             value.memory, value.contiguous = base.memory, result.is_contiguous()
         if tracked or not small:
-            value.weak = ref(result)
+            slot.weak, slot.sequence = ref(result), tracked and next_sequence()
         if type(name := place.target) is str:
             value.name = name
             if place.target_is_top:
                 self.tracker.names[name] = value
-        node.sequence = next_sequence()
         recording.nodes.append(node)
         if small:
             watch = recording.watch
-            value.kept = result.detach() if tracked else result
+            slot.kept = result.detach() if tracked else result
             if group := watch.alike[shape]:
                 # Sharing one shape object gives the garbage collector less to do.
                 value.shape = group[0].shape
@@ -133,7 +140,7 @@ class Shortcut(Immediate):
             if len(watch.waiting) >= QUEUE:
                 watch.check()
         else:
-            value.large = True
+            slot.large = True
         if len(recording.nodes) > recording.limit:
             recording.forget()
         return result

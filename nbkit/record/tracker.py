@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from nbkit import compat
-from nbkit.explain.watch import Watch
 from nbkit.graph import primitives
-from nbkit.graph.node import Live, Node, Value, input_node, lost_node
+from nbkit.graph.live import Live, LiveRole
+from nbkit.graph.node import Node, Value, input_node, lost_node
 from nbkit.graph.origin import ModuleInfo, Site
-from nbkit.record import naming, syntax
-from nbkit.record.stack import Place
+from nbkit.observe.watch import Watch
+from nbkit.record import naming
+from nbkit.source import syntax
+from nbkit.source.stack import Place
 
 _EXPOSED = 32
 
@@ -22,6 +24,17 @@ _EXPOSED = 32
 def new_value(tensor: torch.Tensor, site: Site) -> Value:
     shape: Any = (None,) * tensor.dim() if tensor.is_nested else tensor.shape
     return Value(shape, tensor.dtype, tensor.device, tensor.requires_grad, site)
+
+
+def name_of(value: Value) -> str | None:
+    return value.tracked.name or value.name
+
+
+def rename(value: Value, name: str) -> None:
+    if value.tracked.sealed:
+        value.tracked.name = name
+    else:
+        value.name = name
 
 
 class Tracker:
@@ -54,22 +67,22 @@ class Tracker:
 
     def known(self, tensor: Any) -> Value | None:
         value = self.table.get(id(tensor))
-        return value if value is not None and value.ref() is tensor else None
+        return value if value is not None and value.tracked.ref() is tensor else None
 
     def bind(self, tensor: torch.Tensor, value: Value) -> None:
         self.table[id(tensor)] = value
         if value.live is not None and value.live.role in ("parameter", "buffer"):
             # Held anyway, and a weak reference would make `torch.utils.swap_tensors` refuse it.
-            value.held, value.weak = tensor, None
+            value.tracked.held, value.tracked.weak = tensor, None
         else:
-            value.weak = weakref.ref(tensor)
-        value.version = compat.version(tensor)
+            value.tracked.weak = weakref.ref(tensor)
+        value.tracked.version = compat.version(tensor)
 
     def rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> None:
         """An op returned the tensor that it was given, which is a new value from now on."""
-        new.memory, new.name, new.large = old.memory, old.name, old.large
-        if old.name and self.names.get(old.name) is old:
-            self.names[old.name] = new
+        new.memory, new.name, new.tracked.large = old.memory, name_of(old), old.tracked.large
+        if new.name and self.names.get(new.name) is old:
+            self.names[new.name] = new
         self.bind(tensor, new)
 
     def unbind(self, tensor: Any) -> None:
@@ -80,12 +93,12 @@ class Tracker:
         value = self.known(tensor)
         if value is None:
             return self.first_sight(tensor, place, module)
-        if value.version is not None and (version := compat.version(tensor)) != value.version:
+        if value.tracked.version is not None and (version := compat.version(tensor)) != value.tracked.version:
             if value.live is None and value.memory > 0 and value.memory not in self.written:
                 # Changed while nothing was recorded, so no node makes what it holds now.
                 return self.first_sight(tensor, place, module)
-            value.version = version
-            value.keep(None)
+            value.tracked.version = version
+            value.tracked.keep(None)
         return value
 
     def first_sight(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:
@@ -114,7 +127,7 @@ class Tracker:
         elif role == "input" and syntax.built_unseen(place.own, name):
             self.mark_constant(value)
         elif role == "input" and is_new:
-            value.live.behind = tuple(self._exposed)
+            value.live.behind = tuple(exposed.tracked for exposed in self._exposed)
         return value
 
     def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:
@@ -159,10 +172,14 @@ class Tracker:
             live.tensor = tensor.detach().clone() if contents is None else contents
             self.watch.hold(live.tensor.nbytes, live.release)
 
-    def add_input(self, tensor: torch.Tensor, site: Site, role: str, name: str | None) -> Value:
+    def add_input(self, tensor: torch.Tensor, site: Site, role: LiveRole, name: str | None) -> Value:
         if origin := getattr(tensor, "has_no_value", False) and tensor.value:  # type: ignore[attr-defined]
             value = Value(origin.shape, origin.dtype, origin.device, origin.requires_grad, site)
-            value.examples, value.placeholder, value.vague = origin.examples, origin.placeholder, origin.vague
+            value.tracked.examples, value.placeholder, value.tracked.vague = (
+                origin.tracked.examples,
+                origin.placeholder,
+                origin.tracked.vague,
+            )
         else:
             value = new_value(tensor, site)
             self._share_memory(tensor, value)
@@ -173,7 +190,7 @@ class Tracker:
         self.append(input_node(value, value.live))  # type: ignore[arg-type]
         return value
 
-    def make_live(self, tensor: torch.Tensor, value: Value, role: str) -> Live:
+    def make_live(self, tensor: torch.Tensor, value: Value, role: LiveRole) -> Live:
         value.live = Live(role, tensor)
         self.bind(tensor, value)
         if role in ("input", "leaf") and not getattr(tensor, "has_no_value", False):
@@ -190,7 +207,11 @@ class Tracker:
     def promote(self, tensor: torch.Tensor, value: Value) -> Value:
         """Make a computed tensor state, because a module now keeps it as a buffer."""
         state = Value(value.shape, value.dtype, value.device, value.requires_grad, value.site)
-        state.memory, state.examples, state.placeholder = value.memory, value.examples, value.placeholder
+        state.memory, state.tracked.examples, state.placeholder = (
+            value.memory,
+            value.tracked.examples,
+            value.placeholder,
+        )
         live = self.make_live(tensor, state, "buffer")
         live.created = True
         self.preserve(value.memory)
@@ -212,7 +233,7 @@ class Tracker:
             for role, attribute, tensor in naming.tensors_of(module):
                 value = self.known(tensor)
                 # `deepcopy` fills in a module's buffers without assigning them.
-                if value is not None and value.live is None and role == "buffer" and value.copied:
+                if value is not None and value.live is None and role == "buffer" and value.tracked.copied:
                     value = self.promote(tensor, value)
                 if value is not None:
                     self.seat(value, info, attribute)
@@ -225,8 +246,8 @@ class Tracker:
             held = {(name, value) for name, value in found}
             for name, value in found:
                 # An input keeps the name that feeds it; a result trades a function's name for this one.
-                if value.name is None or (value.live is None and (value.name, value) not in held):
-                    value.name = name
+                if name_of(value) is None or (value.live is None and (name_of(value), value) not in held):
+                    rename(value, name)
                     held.add((name, value))
                 self.names[name] = value
 
@@ -234,8 +255,8 @@ class Tracker:
         """Name a result after the variable that it is about to be assigned to."""
         if type(target) is str:
             if (value := self.known(result)) is not None:
-                if value.live is None or value.name is None:
-                    value.name = target
+                if value.live is None or name_of(value) is None:
+                    rename(value, target)
                 if top:
                     self.names[target] = value
         elif isinstance(result, (tuple, list)) and target is not None and len(target) == len(result):
@@ -247,7 +268,7 @@ class Tracker:
         entries = [
             (key, weakref.ref(v), None if v.live else v)
             for key, v in self.table.items()
-            if v.ref() is not None
+            if v.tracked.ref() is not None
         ]
         storages = [(address, weakref.ref(value)) for address, value in self._storages.items()]
         self.table.clear()
@@ -267,7 +288,7 @@ class Tracker:
         # Tied weights keep their first place.
         if value.live.slot is None or value.live.slot[0] is info.get() or value.live.get() is None:
             value.live.slot = (info.get(), attribute)
-            value.name = f"{info.path}.{attribute}"
+            rename(value, f"{info.path}.{attribute}")
 
     def _share_memory(self, tensor: torch.Tensor, value: Value) -> None:
         """Two inputs can be views of one tensor, and then a write to one is a write to both."""
@@ -278,7 +299,11 @@ class Tracker:
         except (RuntimeError, NotImplementedError):
             return
         other = self._storages.get(address)
-        if other is not None and (alive := other.ref()) is not None and compat.is_alias(alive, tensor):
+        if (
+            other is not None
+            and (alive := other.tracked.ref()) is not None
+            and compat.is_alias(alive, tensor)
+        ):
             value.memory = other.memory
         else:
             self._storages[address] = value

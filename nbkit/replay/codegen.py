@@ -16,7 +16,7 @@ import contextlib
 import itertools
 import keyword
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ _UNCHANGED = contextlib.nullcontext()
 
 @dataclass(frozen=True)
 class Code:
-    """`function(call, *fed)` returns the fetched values. Intercepted nodes go through `call`."""
+    """`function(call, *fed)` returns the fetched values. Observed nodes go through `call`."""
 
     function: Callable[..., tuple[Any, ...]]
     source: str
@@ -56,14 +56,14 @@ def generate(
     nodes: Sequence[Node],
     fed: Sequence[Value],
     fetched: Sequence[Value],
-    intercept: Callable[[Node], bool] = lambda node: False,
+    observed: Container[Node] = (),
     tuned: bool = True,
 ) -> Code:
-    """An intercepted node runs as `call(node, operands, func, *args, **kwargs)`.
+    """An observed node runs as `call(node, operands, func, *args, **kwargs)`.
 
     Code that is `tuned` for the interpreter is harder for a compiler to read.
     """
-    return _Writer(nodes, fed, fetched, intercept, tuned).code()
+    return _Writer(nodes, fed, fetched, observed, tuned).code()
 
 
 class _Writer:
@@ -72,10 +72,10 @@ class _Writer:
         nodes: Sequence[Node],
         fed: Sequence[Value],
         fetched: Sequence[Value],
-        intercept: Callable[[Node], bool],
+        observed: Container[Node],
         tuned: bool,
     ) -> None:
-        self.nodes, self.fetched, self.intercept, self.tuned = nodes, fetched, intercept, tuned
+        self.nodes, self.fetched, self.observed, self.tuned = nodes, fetched, observed, tuned
         self.fed = {value: f"f{i}" for i, value in enumerate(fed)}
         self.variable = dict(self.fed)
         self.last_use = {value: node for node in nodes for value in node.inputs}
@@ -115,15 +115,15 @@ class _Writer:
     def statements(self, node: Node) -> Iterator[str]:
         if node.outputs and all(value in self.fed for value in node.outputs):
             # Never a call: `skip_producers` leaves this node only to mark the place.
-            call = self.call(node, _identity, (node.outputs[0],), {})
-            yield call if self.intercept(node) else "pass"
+            call = self.call(node, _identity, (node.result,), {})
+            yield call if node in self.observed else "pass"
             return
-        tuned = self.tuned and not self.intercept(node)
+        tuned = self.tuned and node not in self.observed
         parts = direct(node) if tuned else (node.func, node.args, node.kwargs)
         call = self.read(node) if node.kind is Kind.INPUT else self.call(node, *parts)
         if node.guard is not None:
             call = self.guard(node, call, node.guard.expected, tuned)
-        elif node.returns_first and not self.intercept(node):
+        elif node.returns_first and node not in self.observed:
             yield call
             call = self.variable[node.args[0]]
         elif isinstance(node.result, (tuple, list)):
@@ -171,7 +171,7 @@ class _Writer:
             text = self.constant(live.get())
         if live.constant and node.result.memory in self.written:
             text += ".clone()"
-        if self.intercept(node):
+        if node in self.observed:
             return f"call({self.constant(node)}, (), {self.constant(_identity)}, {text})"
         return text
 
@@ -181,7 +181,7 @@ class _Writer:
             parts += [f"{key}={self.expression(item)}" for key, item in kwargs.items()]
         else:
             parts.append(f"**{self.expression(kwargs)}")
-        if not self.intercept(node):
+        if node not in self.observed:
             return f"{self.constant(func)}({', '.join(parts)})"
         operands = () if func is _identity else node.inputs
         if node.returns_first and func is not _identity:

@@ -40,7 +40,7 @@ def check_fit(fed: Mapping[Value, torch.Tensor], strict: frozenset[Value]) -> No
     free: dict[str, tuple[int, Value]] = {}
     for value, tensor in fed.items():
         shape = tensor.shape
-        if value in strict or (value.live and value.examples and len(shape) != len(value.shape)):
+        if value in strict or (value.live and value.has_free_size and len(shape) != len(value.shape)):
             fits = len(shape) == len(value.shape) and all(
                 not isinstance(size, int) or size == actual for size, actual in zip(value.shape, shape)
             )

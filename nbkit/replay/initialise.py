@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from nbkit import compat
 from nbkit.graph.errors import Refusal
+from nbkit.graph.live import has_no_value
 from nbkit.graph.node import Kind, Value
 from nbkit.graph.program import Program
 from nbkit.graph.startup import made_by, startup_for
 from nbkit.replay import streams
-from nbkit.replay.plan import Plan, draws, repeating
+from nbkit.replay.executable import Executable
 
 # Up to this many bytes, all waiting state is made together, in the order that eager code draws it.
 _TOGETHER = 1 << 30
@@ -28,14 +29,15 @@ def run_startup(
     """Initialise in place: all that the startup makes or, for the first time, just the `wanted` state."""
     values = [v for v in made_by(startup).values() if wanted is None or v in wanted]
     _check_memory([value for value in values if value.live and value.live.pending])
-    plan = Plan(startup.but(flags=()), list(fed), values)
-    tensors = plan.prepare(list(fed.values()))
+    executable = Executable(startup.but(flags=()), list(fed), values)
     # A draw that was already looked at must come out the same, without rewinding the user's stream.
-    rewinds = wanted is not None and any(draws(node) and node.draws for node in plan.nodes)
-    with streams.untouched(streams.of_nodes(plan.nodes)) if rewinds else contextlib.nullcontext():
-        code = plan.code(draws if wanted is not None else _no_node)
-        with torch.inference_mode(False), torch.enable_grad():
-            made = plan.execute(code, tensors, repeating, trial=False)
+    rewinds = wanted is not None and any(streams.draws(node) and node.draws for node in executable.nodes)
+    with (
+        streams.untouched(streams.of_nodes(executable.nodes) if rewinds else ()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        made = executable.run(list(fed.values()), *([] if wanted is None else [streams.SameDraws()]))
     for value, tensor in zip(values, made):
         _install(value, tensor)
     if wanted is None:
@@ -69,8 +71,15 @@ def start_waiting(program: Program, needed: Collection[Value]) -> None:
     run_startup(part, {}, set(waiting))
 
 
-def _no_node(node: Any) -> bool:
-    return False
+def prepared(
+    program: Program, fed: Sequence[Value], fetched: Sequence[Value], kind: type[Executable] = Executable
+) -> Executable:
+    """An executable whose state exists, even if graph mode made it."""
+    executable = kind(program, fed, fetched)
+    start_waiting(
+        program, [n.result for n in executable.nodes if n.kind is Kind.INPUT and n.result not in fed]
+    )
+    return executable
 
 
 def _install(value: Value, made: torch.Tensor) -> None:
@@ -79,10 +88,10 @@ def _install(value: Value, made: torch.Tensor) -> None:
     tensor: Any = value.live.tensor if value.live.get() is None else value.live.get()
     if tensor is None:
         return
-    if getattr(tensor, "has_no_value", False):
+    if has_no_value(tensor):
         tensor.become(made)
-        value.examples = None
-        value.version = value.live.first_version = compat.version(tensor)
+        value.tracked.examples = None
+        value.tracked.version = value.live.first_version = compat.version(tensor)
     else:
         with torch.no_grad():
             if tensor.shape == made.shape and tensor.layout is torch.strided:

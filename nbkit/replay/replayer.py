@@ -1,4 +1,4 @@
-"""Running a program by the user's names, with one runner kept for each way of calling it."""
+"""Running a program by the user's names, with one executable kept for each way of calling it."""
 
 from __future__ import annotations
 
@@ -14,27 +14,26 @@ from nbkit.graph.prune import skip_producers
 from nbkit.graph.startup import made_by
 from nbkit.graph.structure import replace_deep
 from nbkit.replay import feeds, guards
-from nbkit.replay.initialise import run_startup
-from nbkit.replay.runner import Runner
+from nbkit.replay.executable import Executable
+from nbkit.replay.initialise import prepared, run_startup
+from nbkit.replay.sentinel import Sentinel, Spoiled
 
 
 class Replayer:
-    runner = Runner
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, kind: type[Executable] = Executable) -> None:
+        self.program, self._kind = program, kind
+        # Where the last run made NaNs, if it did.
+        self.spoiled: Spoiled | None = None
         # The recording lets go of old inputs; a graph keeps those that it was made with.
         self._held = [node.live.get() for node in program.nodes if node.live is not None]
-        self._runners: dict[Any, tuple[Runner, list[tuple[str, Value]], list[str]]] = {}
-        self._traced: Runner | None = None
+        self._prepared: dict[Any, tuple[Sentinel, list[tuple[str, Value]], list[str]]] = {}
+        self._traced: Sentinel | None = None
 
     def run(self, feed: Mapping[str, Any] | None, fetch: str | Sequence[str] | None, trial: bool) -> Any:
         __tracebackhide__ = True
         feed = {} if feed is None else feed
-        if type(feed) is not dict and not isinstance(feed, Mapping):
-            raise TypeError(
-                f'`feed` maps names to tensors, like {{"x": batch}}; got a {type(feed).__name__}.'
-            )
+        if type(feed) is not dict:
+            _check_feed(feed)
         if not (fetch is None or isinstance(fetch, str)):
             if not isinstance(fetch, (list, tuple)) or not all(isinstance(name, str) for name in fetch):
                 raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
@@ -42,10 +41,18 @@ class Replayer:
         if self.program.startup is None and not trial and made_by(self.program):
             return self._initialise(feed, fetch)
         key = (tuple(feed), fetch)
-        runner, fed, names = self._runners.get(key) or self._prepare(key)
+        sentinel, fed, names = self._prepared.get(key) or self._prepare(key)
         tensors = [feeds.as_tensor(name, feed[name], value) for name, value in fed]
-        results = runner.trial(tensors) if trial else runner.run(tensors)
+        results = sentinel.trial(tensors) if trial else sentinel.run(tensors)
+        self.spoiled = sentinel.spoiled
         return _shaped(fetch, names, results)
+
+    def bound(self, feed: Mapping[str, Any]) -> tuple[Executable, list[torch.Tensor]]:
+        """An executable for the named results and the tensors to give it, for making observed trials."""
+        _check_feed(feed)
+        program, fed, fetched = self.resolve(tuple(feed), None)
+        executable = prepared(program, [value for _, value in fed], list(fetched.values()))
+        return executable, [feeds.as_tensor(name, feed[name], value) for name, value in fed]
 
     def resolve(
         self, feed: Sequence[str], fetch: Any
@@ -69,9 +76,11 @@ class Replayer:
     def _prepare(self, key: Any) -> Any:
         program, fed, fetched = self.resolve(*key)
         names = list(key[1]) if isinstance(key[1], tuple) else list(fetched)
-        runner = self.runner(program, [value for _, value in fed], [fetched[name] for name in names])
-        self._runners[key] = (runner, fed, names)
-        return self._runners[key]
+        executable = prepared(
+            program, [value for _, value in fed], [fetched[name] for name in names], self._kind
+        )
+        self._prepared[key] = (Sentinel(executable), fed, names)
+        return self._prepared[key]
 
     def _initialise(self, feed: Mapping[str, Any], fetch: Any) -> Any:
         program, fed, fetched = self.resolve(tuple(feed), fetch)
@@ -99,11 +108,19 @@ class Replayer:
         for position, (recorded, given) in enumerate(zip(arguments, inputs)):
             _match(recorded, given, fed, position)
         if self._traced is None:
-            self._traced = self.runner(self.program, list(fed), list(dict.fromkeys(values_in(template))))
+            self._traced = Sentinel(
+                prepared(self.program, list(fed), list(dict.fromkeys(values_in(template))), self._kind)
+            )
         results = self._traced.run(list(fed.values()))
+        self.spoiled = self._traced.spoiled
         if type(template) is Value:
             return results[0]
-        return replace_deep(template, Value, dict(zip(self._traced.plan.fetched, results)).__getitem__)
+        return replace_deep(template, Value, dict(zip(self._traced.executable.fetched, results)).__getitem__)
+
+
+def _check_feed(feed: object) -> None:
+    if not isinstance(feed, Mapping):
+        raise TypeError(f'`feed` maps names to tensors, like {{"x": batch}}; got a {type(feed).__name__}.')
 
 
 def _shaped(fetch: Any, names: list[str], results: Sequence[Any]) -> Any:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from nbkit.graph.node import Kind, Node
+from nbkit.graph.node import Kind, Node, Streams
+from nbkit.observe.observer import Observer
 
-# Each stream is a generator or a device, with its state.
-Streams = list[tuple[Any, torch.Tensor]]
 _CPU = torch.device("cpu")
 
 
@@ -42,7 +41,7 @@ def of_nodes(nodes: Iterable[Node]) -> list[Any]:
     return list(dict.fromkeys(source for node in nodes if node.random for source in sources(node)))
 
 
-def save(streams: Iterable[Any]) -> Streams:
+def save(streams: Iterable[torch.Generator | torch.device]) -> Streams:
     return [(source, _state(source)) for source in streams]
 
 
@@ -72,10 +71,27 @@ def untouched(streams: Iterable[Any]) -> Iterator[None]:
 
 def repeat(node: Node) -> None:
     """Set the streams so that a node draws what it drew before. Graph mode's nodes begin now."""
-    if node.draws is None:
-        node.draws = save(sources(node))
-    else:
+    if node.draws:
         restore(node.draws)
+    elif node.draws is not None:
+        node.draws.extend(save(sources(node)))
+
+
+def draws(node: Node) -> bool:
+    """Seeding also counts as `random`."""
+    return node.random and node.kind is not Kind.SETTING
+
+
+class SameDraws(Observer):
+    """Makes each node draw what it drew when it was recorded."""
+
+    selection = "draws"
+
+    def wants(self, node: Node) -> bool:
+        return draws(node)
+
+    def before(self, node: Node, operands: Sequence[Any]) -> None:
+        repeat(node)
 
 
 def _state(source: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit import compat
 from nbkit.graph import primitives
-from nbkit.graph.node import Live
+from nbkit.graph.live import Live
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.store import allowed, portable
 from nbkit.store.tables import Damaged, Entry, Table, brief, typed

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import HOOKS, Ambient, Guard, Kind, Live, Node, Value, new_memory, values_in
+from nbkit.graph.live import Live, LiveRole
+from nbkit.graph.node import HOOKS, Ambient, Guard, Kind, Node, Value, new_memory, values_in
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site
 from nbkit.graph.program import Program
 from nbkit.store import calls, data
@@ -86,7 +87,9 @@ class _Reader:
             merged=frozenset(entry.several("merged", self.values)),
         )
         for behind in entry.entries("behind"):
-            behind.one("source", self.sources).behind += behind.several("values", self.values)
+            behind.one("source", self.sources).behind += tuple(
+                v.tracked for v in behind.several("values", self.values)
+            )
         _check_order(program)
         return program
 
@@ -103,7 +106,7 @@ class _Reader:
         node.repeat = entry.get("repeat", int, 0)
         node.writes = tuple(map(self._memory, entry.items("writes", int)))
         node.touches = entry.several("touches", self.values)
-        node.draws = [self._draw(draw) for draw in entry.entries("draws")] or None
+        node.draws = [self._draw(draw) for draw in entry.entries("draws")]
         node.error, node.failed_name = error, entry.get("failed_name", str, None)
         for flag in NODE_FLAGS:
             setattr(node, flag, entry.flag(flag))
@@ -147,13 +150,10 @@ class _Reader:
         value.label = entry.get("label", str, None)
         if "order" in entry.fields:
             value.contiguous = entry.choice("order", ("contiguous", "scattered")) == "contiguous"
-        if entry.flag("checks_fit"):
-            # A replay asks only whether there are any.
-            value.examples = (None,)
         return value
 
     def _source(self, entry: Entry) -> Live:
-        live = Live(entry.choice("role", _ROLES), entry.maybe("tensor", self.tensors))
+        live = Live(cast(LiveRole, entry.choice("role", _ROLES)), entry.maybe("tensor", self.tensors))
         live.created, live.constant = entry.flag("created"), entry.flag("constant")
         if (module := entry.maybe("module", self.modules)) is not None:
             live.slot = module, attribute_name(entry.get("attribute", str))

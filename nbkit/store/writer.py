@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Ambient, Kind, Live, Node, Value, input_node, values_in
+from nbkit.graph.live import Live
+from nbkit.graph.node import Ambient, Kind, Node, Value, input_node, values_in
 from nbkit.graph.origin import Frame, ModuleInfo, Scope, Site
 from nbkit.graph.program import Program
 from nbkit.graph.startup import made_by, startup_for
@@ -121,7 +122,7 @@ class _Writer:
         return entry
 
     def _behind(self, live: Live, program: Program) -> dict[str, Any]:
-        values = [self.values(value) for value in live.behind if value in program.producer]
+        values = [self.values(value) for value in program.producer if value.tracked in live.behind]
         return {"source": self.sources(live), "values": values}
 
     def _node(self, node: Node) -> dict[str, Any]:
@@ -186,12 +187,11 @@ class _Writer:
             "order": {True: "contiguous", False: "scattered", None: None}[value.contiguous],
             "placeholder": value.placeholder,
             "label": value.label,
-            "checks_fit": bool(value.examples),
         }
         return brief(entry)
 
     def _source(self, live: Live) -> dict[str, Any]:
-        entry = {"role": live.role, "created": live.created, "constant": live.constant}
+        entry: dict[str, Any] = {"role": live.role, "created": live.created, "constant": live.constant}
         entry["tensor"] = self.contents.get(live)
         if live.slot and entry["tensor"] is not None:
             module, name = live.slot

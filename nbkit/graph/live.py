@@ -1,0 +1,96 @@
+"""The two ways from a frozen value to a real tensor. They are all that changes behind a program."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from nbkit import compat
+from nbkit.graph.primitives import get_attribute
+
+LiveRole = Literal["input", "placeholder", "parameter", "buffer", "leaf"]
+
+
+class Live:
+    """The way to the real tensor behind an input or a piece of state."""
+
+    # The module attribute that holds it. Reading through this follows `model.to()` and reassignment.
+    slot: tuple[torch.nn.Module, str] | None = None
+    # Made by recorded ops, so that a startup graph can make it again.
+    created = False
+    # Made by the recorded code from Python data, so that each replay starts from a copy.
+    constant = False
+    # The values that a loader or a file may have made it from, out of the recorder's sight.
+    behind: tuple[Tracked, ...] = ()
+    # Still a graph-mode tensor: its startup has not run.
+    pending = False
+    # Its version when that startup had run.
+    first_version: int | None = None
+
+    def __init__(self, role: LiveRole, tensor: torch.Tensor | None) -> None:
+        self.role = role
+        self.tensor = tensor
+        # By optimizer or scheduler: what makes it start afresh when this is initialised again.
+        self.restarts: dict[int, Callable[[], None]] = {}
+        self._weak: Callable[[], torch.Tensor | None] = lambda: None
+
+    def get(self) -> torch.Tensor | None:
+        if self.slot:
+            return get_attribute(*self.slot)
+        return self._weak() if self.tensor is None else self.tensor
+
+    def release(self) -> None:
+        """Stop keeping the tensor alive."""
+        if self.tensor is not None:
+            self._weak, self.tensor = weakref.ref(self.tensor), None
+
+
+class Tracked:
+    """The recorder's slot on a value, in place of a side table, which would slow every op.
+
+    Copies of a value share it, so it also serves as the value's identity. Outside `record/` and
+    `observe/`, ask a `Trace` instead of looking inside.
+    """
+
+    # Most values need few of these, and recording is faster for each one that it does not set.
+    held: torch.Tensor | None = None  # the user's tensor, if it is a parameter or buffer
+    weak: Callable[[], torch.Tensor | None] | None = None  # or else a weak reference to it
+    version: int | None = None  # torch's count of writes to it, when last seen
+    sequence = 0  # autograd's counter just after it was made, if it requires grad
+    # What immediate mode saw, while the budget for kept values lasts.
+    kept: torch.Tensor | None = None
+    gradient: torch.Tensor | None = None
+    large = False  # too large to keep
+    examples: tuple[Any, ...] | None = None  # its type at each example size; see `record.sizes`
+    vague = False  # a size behind it depends on data
+    copied = False  # made by `deepcopy`
+    passed: tuple[Callable[..., Any], ...] = ()  # the ops that returned it unchanged
+    sealed = False  # a graph has it, so the value itself can no longer be renamed
+    name: str | None = None  # and what it has been renamed to since
+
+    def ref(self) -> Any:
+        """The user's own tensor object, if it is alive. With no weak reference, it is the held or kept one."""
+        if self.weak is not None:
+            return self.weak()
+        return self.kept if self.held is None else self.held
+
+    def keep(self, tensor: torch.Tensor | None) -> None:
+        """Keep another tensor, or none, without losing track of the user's."""
+        if self.weak is None and self.kept is not None:
+            self.weak = weakref.ref(self.kept)
+        self.kept = tensor
+
+    def unchanged(self) -> torch.Tensor | None:
+        """The kept tensor or the user's, if it has contents and nothing has written to it since."""
+        tensor = self.ref() if self.kept is None else self.kept
+        if not isinstance(tensor, torch.Tensor) or has_no_value(tensor):
+            return None
+        return tensor if compat.version(tensor) == self.version else None
+
+
+def has_no_value(item: object) -> bool:
+    """Whether this is a tensor of graph mode, which has a type and no contents."""
+    return hasattr(item, "has_no_value")

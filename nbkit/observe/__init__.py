@@ -1,0 +1,1 @@
+"""What a run saw: `Trace`, and the observers that fill one."""

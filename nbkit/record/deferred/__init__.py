@@ -1,0 +1,1 @@
+"""Graph mode: tensors with no contents, and computing them on demand."""

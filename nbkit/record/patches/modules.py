@@ -1,0 +1,304 @@
+"""Patches for `nn.Module`: which module is running, and the state that it keeps outside tensors."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from nbkit import compat
+from nbkit.graph import primitives
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import Op
+from nbkit.graph.origin import ModuleInfo, Scope
+from nbkit.graph.structure import leaves
+from nbkit.record import naming
+from nbkit.record.calls import Spy
+from nbkit.record.deferred.graph_mode import GraphMode
+from nbkit.record.patches.patching import Patches, routed
+from nbkit.record.recorder import Recorder, active
+from nbkit.record.tracker import new_value
+from nbkit.source.constructors import made_at
+from nbkit.source.stack import Place
+
+
+class Rebound(list[torch.Tensor]):
+    """The tensors that recorded code has assigned to buffers."""
+
+
+class Assigned(weakref.WeakKeyDictionary[Module, set[str]]):
+    """The attributes of each module that recorded code has assigned."""
+
+
+def install(patches: Patches) -> None:
+    patches.set(Module, "__call__", _calling(Module.__call__))
+    patches.set(Module, "__setattr__", _assigning(Module.__setattr__))
+    patches.set(Module, "training", property(_read_training, _write_training))
+    patches.wrap(Module, "__init__", _construct)
+    patches.wrap(Module, "register_buffer", _register_buffer)
+    patches.wrap(Module, "train", _train)
+    patches.wrap(Module, compat.MODULE_CONVERSION, _convert)
+
+
+def _construct(recorder: Recorder, place: Place, original: Any, module: Module, /, *a: Any, **k: Any) -> None:
+    """A layer with no weights makes no node, but a report may have to point at its constructor."""
+    original(module, *a, **k)
+    if type(module).__module__.startswith("torch.nn"):
+        made_at[module] = place
+
+
+def _calling(original: Any) -> Any:
+    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = active()
+        if recorder is None:
+            return original(module, *args, **kwargs)
+        stack = recorder.recording.stack
+        info = recorder.tracker.modules.get(module) or _meet(recorder, module)
+        place = stack.place(sys._getframe(1), info)
+        base, scope = stack.base, stack.scope
+        if scope is None and recorder.notes:
+            _read_buffers_anew(recorder, (args, kwargs))
+        if not recorder.runs and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+            _refuse_lazy(module, place)
+        try:
+            training = module.__dict__["training"]
+        except KeyError:
+            training = module.training
+        stack.base, stack.scope, stack.module_call = place, Scope(info, scope, place, training), code
+        # Two frames fewer to run, and to walk for each op.
+        run = module.forward if is_torchs and compat.only_forwards(module) else partial(original, module)
+        try:
+            result = run(*args, **kwargs) if kwargs else run(*args)
+        except Exception as error:
+            _blame_layer(recorder, module, error, (args, kwargs), place)
+            raise
+        finally:
+            stack.base, stack.scope = base, scope
+        if place.target is not None:
+            recorder.tracker.name_result(place.target, result, place.target_is_top)
+        return result
+
+    code, is_torchs = call.__code__, original is compat.PLAIN_CALL
+    return call
+
+
+def _meet(recorder: Recorder, module: Module) -> ModuleInfo:
+    tracker, scope = recorder.tracker, recorder.recording.stack.scope
+    with compat.set_aside(recorder):
+        parent = scope and scope.module.get()
+        attribute = (
+            next((name for name, child in parent.named_children() if child is module), None)
+            if parent
+            else None
+        )
+        if scope is None:
+            tracker.meet_modules(naming.namespaces())
+        if tracker.modules.get(module) is None:
+            prefix = f"{scope.module.path}." if scope else ""
+            tracker.meet(module, prefix + (attribute or type(module).__name__), by_user=False)
+    info = tracker.modules.get(module)
+    assert info is not None
+    return info
+
+
+def _refuse_lazy(module: Any, place: Place) -> None:
+    if module.has_uninitialized_params():
+        raise Refusal(
+            f"`{type(module).__name__}` draws its weights at its first call, which graph mode cannot put off: "
+            f"{place.quote()}\nCall it once with `%mode off` or `%immediate_on` first."
+        )
+
+
+def _blame_layer(recorder: Recorder, module: Module, error: Exception, arguments: Any, place: Place) -> None:
+    """A library's layer rejected its input in Python, before any op failed: `LSTM` checks its state."""
+    if isinstance(error, Refusal) or hasattr(error, "nbkit_report") or place.hidden:
+        return
+    entry = error.__traceback__
+    while entry is not None:
+        filename = entry.tb_frame.f_code.co_filename
+        if not naming.is_library(filename) and not naming.is_ours(filename):
+            return
+        entry = entry.tb_next
+    with compat.set_aside(recorder):
+        node, operands = recorder.begin(Op(type(module).__name__), None, arguments[0], arguments[1], place)
+        own = [tensor for _, _, tensor in naming.tensors_of(module)]
+        node.touches = tuple(recorder.value_of(tensor, place) for tensor in own)
+        recorder.fail(node, error, operands | dict(zip(node.touches, own)))
+
+
+def _assigning(original: Any) -> Any:
+    recorded = routed(original, _assign)
+
+    def assign(module: Module, name: str, value: Any) -> None:
+        if isinstance(value, compat.FakeTensor) and _in_fake_call():
+            return
+        replaces_tensor = value is None and isinstance(primitives.get_attribute(module, name), torch.Tensor)
+        (recorded if replaces_tensor or isinstance(value, torch.Tensor) else original)(module, name, value)
+
+    return assign
+
+
+def _in_fake_call() -> bool:
+    return any(isinstance(mode, Spy) and mode.fake is not None for mode in compat.active_modes())
+
+
+def _register_buffer(
+    recorder: Recorder,
+    place: Place,
+    original: Any,
+    module: Module,
+    name: str,
+    tensor: Any,
+    persistent: bool = True,
+) -> None:
+    def register(module: Module, name: str, tensor: Any) -> None:
+        original(module, name, tensor, persistent)
+
+    _assign(recorder, place, register, module, name, tensor, registers=True)
+
+
+def _assign(
+    recorder: Recorder,
+    place: Place,
+    original: Any,
+    module: Module,
+    name: str,
+    tensor: Any,
+    registers: bool = False,
+) -> None:
+    tracker, old = recorder.tracker, primitives.get_attribute(module, name)
+    before = tracker.known(old)
+    constructing = recorder.recording.stack.scope is None and (
+        (registers and old is None) or any(spot.function == "__init__" for spot in place.stretch.spots[-3:])
+    )
+    with compat.set_aside(recorder):
+        if (
+            old is tensor
+            or isinstance(tensor, torch.nn.Parameter)
+            or isinstance(old, torch.nn.Parameter)
+            or constructing
+        ):
+            original(module, name, tensor)
+            if old is not tensor and before is not None and before.live is not None and before.live.created:
+                before.live.slot = None
+            value = tracker.known(tensor)
+            if constructing and value is not None and (value.live is None or value.live.constant):
+                value = tracker.promote(tensor, value)
+            if value is not None and (info := tracker.modules.get(module)) is not None:
+                tracker.seat(value, info, name)
+            return
+        if before is None and isinstance(old, torch.Tensor):
+            before = recorder.value_of(old, place)
+        _read_through_module(recorder, before, module, name)
+        original(module, name, tensor)
+        if isinstance(recorder, GraphMode):
+            primitives.set_attribute(module, name, old)
+            recorder.overlay(module, name, tensor)
+        node = recorder.effect(
+            Kind.SETTING, "set_attribute", primitives.set_attribute, (module, name, tensor), {}, place
+        )
+        # The old tensor has to be read before it is replaced.
+        node.touches = (before,) if before is not None and before.live is not None else ()
+        if recorder.runs and tensor is not None and name in compat.buffers_of(module):
+            recorder.note(Rebound).append(tensor)
+
+
+def _read_through_module(recorder: Recorder, old: Value | None, module: Module, name: str) -> None:
+    """After `h = cell.h; cell.h = f(h)`, a replay has to take `h` from the module too."""
+    assigned = recorder.recording.note(Assigned).setdefault(module, set())
+    if name not in assigned and old and old.live and old.live.role == "input" and not old.declared:
+        old.live.role, old.live.slot = "buffer", (module, name)
+    assigned.add(name)
+
+
+def _read_buffers_anew(recorder: Recorder, arguments: Any) -> None:
+    """Each call of a model reads its buffers as state, not as the end of a chain through all calls."""
+    tracker, rebound = recorder.tracker, recorder.note(Rebound)
+    given = set(map(id, leaves(arguments, torch.Tensor))) if rebound else ()
+    for tensor in rebound:
+        if id(tensor) not in given and tracker.known(tensor) not in tracker.names.values():
+            tracker.unbind(tensor)
+    rebound.clear()
+
+
+def _train(recorder: Recorder, place: Place, original: Any, module: Module, mode: bool = True) -> Module:
+    with compat.set_aside(recorder):
+        result = original(module, mode)
+        recorder.effect(Kind.SETTING, "train" if mode else "eval", original, (module, mode), {}, place)
+    return result
+
+
+def _read_training(module: Module) -> bool:
+    if "training" not in module.__dict__:
+        # Python goes on to `__getattr__`, which is where a scripted module keeps it.
+        raise AttributeError("training")
+    training = module.__dict__["training"]
+    recorder = active()
+    if recorder is not None and not (place := recorder.place()).hidden and place.stretch.branches_on_training:
+        scope = recorder.recording.stack.scope
+        if scope is None:
+            # No op here would carry the flag, so a node has to.
+            node = recorder.effect(Kind.SETTING, "training", primitives.nothing, (), {}, place)
+            info = recorder.tracker.modules.get(module) or _meet(recorder, module)
+            scope = node.scope = Scope(info, None, place, training)
+            node.quiet = True
+        if training:
+            scope.branch = place
+    return training
+
+
+def _write_training(module: Module, training: bool) -> None:
+    recorder = active() if "training" in module.__dict__ else None
+    module.__dict__["training"] = training
+    if recorder is not None and not (place := recorder.place()).hidden:
+        recorder.effect(
+            Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, place
+        )
+
+
+def _convert(
+    recorder: Recorder, place: Place, original: Any, root: Module, change: Any, *args: Any, **kwargs: Any
+) -> Module:
+    """`model.to(...)`: one node for each parameter or buffer that changes, which stays the same state."""
+    tracker = recorder.tracker
+    with compat.set_aside(recorder):
+        held = {
+            id(tensor): (module, name, tensor, tracker.known(tensor))
+            for module in root.modules()
+            for role, name, tensor in naming.tensors_of(module)
+            if role != "attribute"
+        }
+        if recorder.runs:
+            recorder.recording.watch.check()
+            original(root, change, *args, **kwargs)
+        for module, name, tensor, old in held.values():
+            if not recorder.runs:
+                _convert_later(recorder, place, tensor, change)
+            elif old is not None and old.live is not None:
+                _converted(recorder, place, old, getattr(module, name))
+    return root
+
+
+def _converted(recorder: Recorder, place: Place, old: Value, tensor: torch.Tensor) -> None:
+    if (tensor.dtype, tensor.device) != (old.dtype, old.device):
+        assert old.live is not None
+        value = new_value(tensor, old.site)
+        value.live, old.live.tensor = old.live, tensor
+        recorder.tracker.rebind(tensor, old, value)
+        node = Node("to", primitives.convert, (old, tensor.dtype, tensor.device), {}, value, place)
+        node.writes = (old.memory,)
+        recorder.append(node)
+
+
+def _convert_later(recorder: Recorder, place: Place, tensor: torch.Tensor, change: Any) -> None:
+    old = recorder.value_of(tensor, place)
+    sample = change(torch.empty(0, dtype=old.dtype, device=old.device))
+    if (sample.dtype, sample.device) != (old.dtype, old.device):
+        op = Op("to", writes=lambda args, kwargs: args[0])
+        recorder.compute(op, primitives.convert, (tensor, sample.dtype, sample.device), {}, place)

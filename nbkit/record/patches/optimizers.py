@@ -1,0 +1,209 @@
+"""Patches for optimizers and schedulers. They keep Python state, so each call is one node."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from nbkit import compat
+from nbkit.graph import primitives
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import Op
+from nbkit.graph.origin import Run
+from nbkit.record.calls import record_call
+from nbkit.record.deferred import tensors as deferred
+from nbkit.record.patches.patching import Patches, routed
+from nbkit.record.recorder import Recorder, active
+from nbkit.replay.restart import restart_optimizer, restart_scheduler
+from nbkit.source.constructors import made_at
+from nbkit.source.stack import Place
+
+
+@dataclass
+class _Seen:
+    """An optimizer's options after its last recorded step, and the node that could set the first ones."""
+
+    run: Run
+    options: list[dict[str, Any]]
+    first: Node
+
+
+class Optimizers(weakref.WeakKeyDictionary[Optimizer, _Seen]):
+    pass
+
+
+def install(patches: Patches) -> None:
+    patches.set(Optimizer, "__getattribute__", _looking_up({"step": _step, "zero_grad": _zero_grad}))
+    patches.set(LRScheduler, "__getattribute__", _looking_up({"step": _schedule}))
+    patches.wrap(torch.nn.Module, "zero_grad", _zero_module_grad)
+    patches.set(Optimizer, "add_param_group", _adding(Optimizer.add_param_group))
+
+
+def _looking_up(handlers: dict[str, Callable[..., Any]]) -> Any:
+    """Every subclass has its own `step`, and a scheduler puts another on the instance: catch the lookup."""
+
+    def getattribute(self: Any, name: str) -> Any:
+        found = object.__getattribute__(self, name)
+        if name not in handlers or (recorder := active()) is None or recorder.place().hidden:
+            return found
+        return routed(found, partial(handlers[name], self))
+
+    return getattribute
+
+
+def _adding(original: Any) -> Any:
+    def add_param_group(optimizer: Optimizer, group: Any) -> None:
+        original(optimizer, group)
+        if (recorder := active()) is not None:
+            made_at.setdefault(optimizer, recorder.place())
+            known = [recorder.tracker.known(p) for p in optimizer.param_groups[-1]["params"]]
+            _on_restart([value for value in known if value], optimizer, restart_optimizer)
+
+    return add_param_group
+
+
+def _parameters(recorder: Recorder, place: Place, optimizer: Optimizer) -> tuple[Value, ...]:
+    return tuple([recorder.value_of(p, place) for group in optimizer.param_groups for p in group["params"]])
+
+
+def _step(
+    optimizer: Optimizer, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+) -> Any:
+    __tracebackhide__ = True
+    closure = next(iter((*args, *kwargs.values())), None)
+    with compat.set_aside(recorder):
+        values = _parameters(recorder, place, optimizer)
+        _note_options(recorder, place, optimizer, values)
+        if recorder.runs:
+            deferred.make_real([group["params"] for group in optimizer.param_groups])
+            recorder.recording.watch.check()
+    if callable(closure):
+        call = (optimizer, "step", closure)
+        result = record_call(recorder, "step", primitives.call_method, call, {}, place, like=_call_closure)
+        node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
+        node.kind = Kind.UPDATE
+    else:
+        node, result = _call(recorder, place, optimizer, "step", original, args, kwargs)
+    # It reads the gradients, and with a closure it also makes them.
+    gradients = tuple(-value.memory for value in values) if callable(closure) else ()
+    _touch(recorder, node, values, (*(value.memory for value in values), *gradients))
+    recorder.filled(node)
+    return result
+
+
+def _call_closure(optimizer: Optimizer, name: str, closure: Callable[[], Any]) -> Any:
+    with torch.enable_grad():
+        return closure()
+
+
+def _zero_grad(
+    optimizer: Optimizer, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+) -> None:
+    with compat.set_aside(recorder):
+        values = _parameters(recorder, place, optimizer)
+    _clear(recorder, _call(recorder, place, optimizer, "zero_grad", original, args, kwargs)[0], values)
+
+
+def _zero_module_grad(
+    recorder: Recorder, place: Place, original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    with compat.set_aside(recorder):
+        values = tuple(
+            recorder.value_of(p, place) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)
+        )
+    _clear(
+        recorder,
+        _call(recorder, place, module, "zero_grad", partial(original, module), args, kwargs)[0],
+        values,
+    )
+
+
+def _clear(recorder: Recorder, node: Node, values: tuple[Value, ...]) -> None:
+    _touch(recorder, node, values, tuple([-value.memory for value in values]))
+    node.resets = True
+    recorder.cleared(node, to_none=all((*node.args[2:], *node.kwargs.values())))
+
+
+def _schedule(
+    scheduler: Any, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+) -> None:
+    optimizer = scheduler.optimizer
+    with compat.set_aside(recorder):
+        values = _parameters(recorder, place, optimizer)
+        if any(value.live and id(scheduler) not in value.live.restarts for value in values):
+            start = copy.deepcopy((scheduler.state_dict(), _options(optimizer)))
+            _on_restart(values, scheduler, partial(restart_scheduler, *start))
+    node, _ = _call(recorder, place, scheduler, "step", original, args, kwargs)
+    node.op = "scheduler.step"
+    if optimizer in (seen := recorder.note(Optimizers)):
+        seen[optimizer].options = _options(optimizer)
+
+
+def _call(
+    recorder: Recorder, place: Place, target: Any, name: str, run: Any, args: Any, kwargs: Any
+) -> tuple[Node, Any]:
+    __tracebackhide__ = True
+    with compat.set_aside(recorder):
+        node, operands = recorder.begin(
+            Op(name), primitives.call_method, (target, name, *args), kwargs, place
+        )
+        node.kind = Kind.UPDATE
+        try:
+            result = run(*args, **kwargs) if recorder.runs else None
+        except Exception as error:
+            recorder.fail(node, error, operands)
+            raise
+        recorder.append(node)
+    return node, result
+
+
+def _touch(recorder: Recorder, node: Node, values: tuple[Value, ...], writes: tuple[int, ...]) -> None:
+    node.touches = tuple(dict.fromkeys((*values, *node.touches))) if node.touches else values
+    node.writes = (*node.writes, *writes)
+    node.__dict__.pop("inputs", None)
+    recorder.wrote(node.writes)
+
+
+def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
+    plain = (int, float, tuple)
+    return [
+        {key: item for key, item in group.items() if isinstance(item, plain)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _note_options(recorder: Recorder, place: Place, optimizer: Optimizer, values: tuple[Value, ...]) -> None:
+    """Code that sets `group["lr"]` by hand is seen only by what it changed. Those numbers are frozen."""
+    options, seen = _options(optimizer), recorder.note(Optimizers)
+    last = seen.get(optimizer)
+    if last is not None and last.run is place.run and last.options == options:
+        return
+    node = Node("set_options", primitives.set_options, (optimizer, options), {}, None, place)
+    node.kind = Kind.SETTING
+    recorder.append(node)
+    if last is None or last.run is not place.run:
+        node.optional = True
+        seen[optimizer] = _Seen(place.run, options, node)
+        _on_restart(values, optimizer, restart_optimizer)
+    else:
+        last.options, last.first.optional = options, False
+
+
+def _on_restart(values: Any, target: Any, restart: Callable[[Any], None]) -> None:
+    ref = weakref.ref(target)
+
+    def call() -> None:
+        if (alive := ref()) is not None:
+            restart(alive)
+
+    for value in values:
+        if value.live is not None:
+            value.live.restarts[id(target)] = call

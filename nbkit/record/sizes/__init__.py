@@ -1,0 +1,1 @@
+"""Sizes without contents: shape inference, and sizes that are free."""

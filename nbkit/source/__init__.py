@@ -1,0 +1,1 @@
+"""Where code came from, and where a Python number goes."""

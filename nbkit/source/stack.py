@@ -1,0 +1,116 @@
+"""Capturing call stacks.
+
+The stack of every op is walked, but only as far as the last module call, and only to form a key of
+(code, offset) pairs. Source text and syntax are looked up the first time that a key is seen.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, innermost
+from nbkit.source import syntax
+from nbkit.source.callers import Stretch, stretch_between
+from nbkit.source.files import Spot, notebook
+
+
+class Place(Site):
+    """A site as the recorder sees it: the place of a module call, and the stretch of stack below that."""
+
+    # The top of a `with nbkit.mode(...)` block. What called it is shown, and has no other bearing.
+    is_root = False
+
+    def __init__(self, base: Place | None, stretch: Stretch, run: Run) -> None:
+        self.base, self.stretch, self.run = base, stretch, run
+        self.count = 0
+        self.tags: frozenset[str] = stretch.tags | base.tags if base and base.tags else stretch.tags
+        self.hidden = "hidden" in self.tags
+        self.target = stretch.target
+        self.target_is_top = stretch.in_cell or (stretch.in_first and base is not None and base.is_root)
+
+    @cached_property
+    def spots(self) -> tuple[Spot, ...]:
+        return (*self.base.spots, *self.stretch.spots) if self.base else self.stretch.spots
+
+    @cached_property
+    def own(self) -> list[Spot]:
+        return [spot for spot in self.spots if not spot.source.library]
+
+    @cached_property
+    def frames(self) -> tuple[Frame, ...]:  # type: ignore[override]
+        start = self.spots.index(self.own[0]) if self.own else 0
+        return tuple(spot.frame for spot in self.spots[start:])
+
+    @cached_property
+    def source(self) -> Frame:  # type: ignore[override]
+        return innermost(self.frames)
+
+    @cached_property
+    def names_default_generator(self) -> bool:
+        return syntax.names_default_generator(self.own)
+
+    @cached_property
+    def at_stake(self) -> frozenset[str]:
+        inherited = self.base.at_stake if self.base and not self.base.is_root else frozenset()
+        return inherited | self.stretch.at_stake
+
+
+class Stack:
+    """Finds the place of each call in one run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        # The walk ends at the running module's call or else at the frame `stop`. Its stack is `base`.
+        self.stop: FrameType | None = None
+        self.base: Place | None = None
+        self.scope: Scope | None = None
+        # The code of the patch that calls each module.
+        self.module_call: Any = None
+        self._by_offsets: dict[tuple[Any, ...], Place] = {}
+        self._places: dict[tuple[Any, ...], Place] = {}
+        self._roots: dict[Stretch, Place] = {}
+
+    def place(self, frame: Any, module: ModuleInfo | None = None) -> Place:
+        """The layers of a `Sequential` are called from one line, so `module` tells them apart."""
+        # The commonest stack by far is one line of a `forward`.
+        if (
+            self.scope is not None
+            and (above := frame.f_back) is not None
+            and above.f_code is self.module_call
+        ):
+            short = (self.base, module, id(frame.f_code), frame.f_lasti)
+            return self._by_offsets.get(short) or self._first_visit(short, frame, above)
+        first, stop = frame, self.stop
+        end = notebook.runner if self.scope is None else self.module_call
+        key: tuple[Any, ...] = (self.base, module)
+        while frame is not stop and frame is not None and (code := frame.f_code) is not end:
+            key += (id(code), frame.f_lasti)
+            frame = frame.f_back
+        return self._by_offsets.get(key) or self._first_visit(key, first, frame)
+
+    def start_at(self, frame: FrameType) -> None:
+        """Treat `frame` as the top level, and what is above it as fixed, for as long as it runs."""
+        self.stop = self.base = None
+        if frame.f_back is not None and frame.f_back.f_code is not notebook.runner:
+            above = self.place(frame.f_back).stretch
+            if above not in self._roots:
+                root = self._roots[above] = Place(None, above, self.run)
+                root.is_root, root.tags = True, frozenset()
+            self.stop, self.base = frame.f_back, self._roots[above]
+
+    def forget(self) -> None:
+        """Code that makes a new module in each pass of a loop makes new places without end."""
+        if len(self._places) > 100_000:
+            self._by_offsets.clear()
+            self._places.clear()
+
+    def _first_visit(self, key: tuple[Any, ...], first: FrameType, end: FrameType | None) -> Place:
+        base = self.base if end is self.stop or (end and self.scope) else None
+        stretch = stretch_between(first, end, key[2:])
+        # Python moves a call to another offset once it has run a few times; its stretch stays the same.
+        if (place := self._places.get((base, key[1], stretch))) is None:
+            place = self._places[base, key[1], stretch] = Place(base, stretch, self.run)
+        self._by_offsets[key] = place
+        return place
