@@ -1,6 +1,7 @@
 """The package's own shape: imports point toward `graph`, and private names stay in `compat`."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -45,6 +46,19 @@ def test_imports_point_toward_graph(package):
     names = {name for path in (ROOT / package).rglob("*.py") for name in imports(path)}
     ours = {(f"{name}.").split(".")[1] for name in names if name.split(".")[0] == "nbkit"}
     assert ours <= {package, "compat", *MAY_IMPORT[package]}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and for type checkers count too."""
+    files = {".".join(p.relative_to(ROOT.parent).with_suffix("").parts): p for p in FILES}
+    files = {name.removesuffix(".__init__"): path for name, path in files.items()}
+    needs = {
+        name: {used if used in files else used.rpartition(".")[0] for used in imports(path)} & files.keys()
+        for name, path in files.items()
+    }
+    # The notebook's entry point loads this layer on demand, which offers `nbkit` itself to the user.
+    needs["nbkit"] -= {name for name in files if name.startswith("nbkit.notebook")}
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def test_only_the_notebook_layer_imports_ipython():

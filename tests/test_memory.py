@@ -73,7 +73,8 @@ def test_a_loop_keeps_the_values_of_its_first_and_last_passes():
     with nbkit.mode("immediate"):
         for _ in range(2000):
             x = x + 1
-    kept = [node.result.peek() is not None for node in nbkit.get_graph().nodes[1:]]
+    graph = nbkit.get_graph()
+    kept = [graph._trace.tensor(node.result) is not None for node in graph.nodes[1:]]
     assert kept[0] and all(kept[-100:]) and sum(kept) < 1000
 
 

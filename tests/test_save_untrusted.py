@@ -94,7 +94,7 @@ CHANGES = {
     "out of bounds": lambda d: d["tensors"][0].update(offset=10**6),
     "repeats its elements": lambda d: d["tensors"][0].update(shape=[1 << 40], stride=[0]),
     "used before it is made": lambda d: d["main"]["nodes"].reverse(),
-    "version 2 of the file format": lambda d: d.update(version=2),
+    "version 3 of the file format": lambda d: d.update(version=3),
 }
 
 

@@ -17,7 +17,6 @@ from nbkit.observe.trace import Recorded
 from nbkit.record import modes
 from nbkit.record.deferred import realize
 from nbkit.record.deferred import tensors as deferred
-from nbkit.record.deferred.graph_mode import Unapplied
 from nbkit.record.recording import Recording
 
 
@@ -59,7 +58,7 @@ def fetch(name: str) -> torch.Tensor:
             gradient = fetch(name.removesuffix(".grad")).grad
             return get_graph(name).run(fetch=name, trial=True) if gradient is None else gradient
         value = recording.tracker.names.get(name) or recording.own(recording.program().find(name))
-        if value.memory not in recording.note(Unapplied).written:
+        if value.memory not in recording.unapplied.written:
             tensor = value.tracked.ref() if value.tracked.ref() is not None else recording.trace.tensor(value)
             if tensor is not None and value.placeholder is None:
                 deferred.make_real(tensor)

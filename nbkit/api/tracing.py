@@ -17,7 +17,6 @@ from nbkit.graph.structure import replace_deep
 from nbkit.observe.trace import Trace
 from nbkit.record import modes
 from nbkit.record.inputs import add_input
-from nbkit.record.sizes.examples import FreeSizes
 from nbkit.record.sizes.symbols import Symbol
 from nbkit.record.tracker import rename
 
@@ -49,7 +48,7 @@ def record_one_call(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) 
 
     with modes.paused():
         place = recording.stack.place(sys._getframe())
-        recording.note(FreeSizes).numbers.update(outer.note(FreeSizes).numbers)
+        recording.free_sizes.numbers.update(outer.free_sizes.numbers)
         inputs = tuple(_declared(name, item, declare) for name, item in zip(_names(fn), inputs))
         arguments = replace_deep(inputs, torch.Tensor, value_of)
     with modes.mode("off"), space, modes.mode(mode):

@@ -12,6 +12,7 @@ from nbkit.draw.groups import Group
 from nbkit.draw.outline import Outline
 from nbkit.draw.view import Box
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.spelling import UNNAMED, short_text
 
 
 @dataclass
@@ -52,7 +53,7 @@ def single(outline: Outline, node: Node) -> Label:
     else:
         names = {value: short_name(node, value) for value in node.inputs}
         results = ", ".join(value.name for value in node.outputs[:3] if value.name) or node.failed_name
-        call = text.call(node, names)
+        call = text.clip(short_text(node, names))
         # `w = w -= step` would say it twice.
         name = "" if not results or call == results or (node.writes and results in call) else results
         made = Label(name, call, "op" if node.kind is Kind.OP else "effect")
@@ -62,7 +63,7 @@ def single(outline: Outline, node: Node) -> Label:
 
 def short_name(node: Node, value: Value) -> str:
     """Inside `model.fc`, `model.fc.weight` is `weight`."""
-    return (value.name or text.UNNAMED).removeprefix(f"{node.module}.")
+    return (value.name or UNNAMED).removeprefix(f"{node.module}.")
 
 
 def _source_look(outline: Outline, node: Node) -> str:
@@ -195,9 +196,9 @@ def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
         made.rows.append(("nan", f"▲ {', '.join(counts)}"))
     elif any(trouble.nans for trouble in map(trace.trouble, nodes) if trouble):
         made.rows.append(("nan", "▲ NaN inside"))
-    if trouble := next(filter(None, map(trace.gradient_trouble, nodes)), None):
+    if passed := next(filter(None, map(trace.gradient_trouble, nodes)), None):
         made.look = "nan"
-        made.rows.append(("nan", f"▲ passes back {'NaN' if trouble.nans else 'inf'} gradients"))
+        made.rows.append(("nan", f"▲ passes back {'NaN' if passed.nans else 'inf'} gradients"))
     if mark := next((outline.marks[node] for node in nodes if node in outline.marks), None):
         made.look = made.look if made.look == "nan" else "marked"
         made.rows.append(("marked", f"? {mark}"))

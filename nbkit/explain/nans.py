@@ -148,7 +148,8 @@ def _backward(history: History, birth: Node) -> Story:
     if trouble.position:
         bad = trouble.nans + trouble.infinities
         facts += f" {_elements(bad)} of the gradient {_are(bad)} not finite, {_at(bad, trouble.position)}."
-    clues.insert(0, Clue(trouble.backward, "this backward pass asked for that gradient"))
+    if trouble.backward is not None:
+        clues.insert(0, Clue(trouble.backward, "this backward pass asked for that gradient"))
     rows = _rows(history, birth, trouble)
     return Story(headline, birth, rows, clues, [facts.strip(), advice], mark=f"{what} gradient starts here")
 

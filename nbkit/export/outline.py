@@ -142,7 +142,7 @@ class Outline:
             yield from ((None, call) for call in self._fit(node))
         elif node.op == "placeholder":
             yield value, next(other for other in self.arguments if other.name == value.name)
-        elif not self._follows_arguments.isdisjoint(live.behind):
+        elif any(value.tracked in live.behind for value in self._follows_arguments):
             raise NotPortable(
                 "an input there may have been made from an argument by a loader, a copy or a file, and "
                 "would not follow it. Name it with `nbkit.feed`, and record again"

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
-import torch
-
-from nbkit.graph.node import Built, Kind, Node, Value, type_text
+from nbkit.graph.node import Node, Value, type_text
 from nbkit.graph.program import Program
+from nbkit.graph.spelling import call_text
 
 _WIDEST_CALL = 56
 
@@ -28,25 +24,6 @@ def labels(program: Program) -> dict[Value, str]:
         else:
             found[value] = value.name if total[value.name] == 1 else f"{value.name}#{seen[value.name]}"
     return found
-
-
-def call_text(node: Node, label: Mapping[Value, str]) -> str:
-    """Such as `scores = matmul(query, keys)`."""
-    if node.kind in (Kind.INPUT, Kind.LOST):
-        call = node.op
-    elif node.guard is not None:
-        read = f"{node.op}({', '.join(label.get(value, '?') for value in node.inputs)})"
-        call = f"guard {read} == {_argument(node.guard.expected, label)}"
-    else:
-        # An update's arguments begin with its object and the name of the method.
-        args = (node.args[0], *node.args[2:]) if node.args[1:2] == (node.op,) else node.args
-        # torch.nn.functional spells out its defaults, which would drown the rest.
-        options = {k: v for k, v in node.kwargs.items() if v is not None and v is not False and k[0] != "_"}
-        parts = [_argument(arg, label) for arg in args]
-        parts += [f"{key}={_argument(option, label)}" for key, option in options.items()]
-        call = f"{node.op}({', '.join(parts)})"
-    results = ", ".join(label.get(value, "_") for value in node.outputs)
-    return f"{results} = {call}" if results else call
 
 
 def rows(program: Program) -> list[tuple[Node, str]]:
@@ -72,31 +49,3 @@ def listing(program: Program) -> str:
 def _types(node: Node) -> str:
     types = [type_text(value) for value in node.outputs]
     return ", ".join(types[:2]) + (", ..." if len(types) > 2 else "")
-
-
-def _argument(arg: Any, label: Mapping[Value, str]) -> str:
-    if isinstance(arg, Value):
-        return label.get(arg, "?")
-    if isinstance(arg, Built):
-        return _argument(arg.func, label)
-    if isinstance(arg, (tuple, list)):
-        items = [_argument(item, label) for item in arg[:6]] + ["..."] * (len(arg) > 6)
-        return (
-            f"[{', '.join(items)}]"
-            if isinstance(arg, list)
-            else f"({', '.join(items)}{',' * (len(arg) == 1)})"
-        )
-    if isinstance(arg, dict):
-        return "{" + ", ".join(f"{key!r}: {_argument(item, label)}" for key, item in arg.items()) + "}"
-    if isinstance(arg, slice):
-        start, stop, step = (
-            "" if i is None else _argument(i, label) for i in (arg.start, arg.stop, arg.step)
-        )
-        return f"{start}:{stop}{f':{step}' if step else ''}"
-    if isinstance(arg, (np.ndarray, torch.Tensor)):
-        return f"array{tuple(arg.shape)}" if arg.ndim else str(arg.item())
-    if isinstance(arg, float):
-        return f"{arg:.6g}" if arg % 1 else repr(arg)
-    if arg is None or isinstance(arg, (int, complex, str, torch.dtype, torch.device, torch.memory_format)):
-        return repr(arg)
-    return "..." if arg is Ellipsis else getattr(arg, "__name__", type(arg).__name__)

@@ -82,7 +82,9 @@ def _judge(
         return trouble
     contents = [_readable(held(operand)) for operand in operands]
     unchecked = [None if trace.trouble(v) else measure(t) for v, t in zip(operands, contents)]
-    carrier = next((i for i, found in enumerate(unchecked) if _explains(found, trouble, node)), None)
+    carrier = next(
+        (i for i, found in enumerate(unchecked) if found and _explains(found, trouble, node)), None
+    )
     if carrier is not None:
         if is_view(node) or (node.writes and operands[carrier].live is None and operands[carrier].memory > 0):
             return None

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from nbkit.graph import primitives
-from nbkit.graph.node import HOOKS, Kind, Node, Value
+from nbkit.graph.node import HOOKS, Kind, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves
+from nbkit.record.builder import NodeBuilder
 from nbkit.record.closures import capture
+from nbkit.record.reads import Reads
 from nbkit.source.stack import Place
-
-if TYPE_CHECKING:
-    from nbkit.record.recorder import Recorder
 
 
 class Autograd:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        # The writes to state inside a checkpoint, which the next backward pass repeats.
-        self.recomputed: list[Node] = []
+    def __init__(self, recorder: NodeBuilder, reads: Reads) -> None:
+        self.recorder, self.reads = recorder, reads
 
     def gradient(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         if place.stretch.clears_gradient:
@@ -39,7 +35,7 @@ class Autograd:
         (of,) = operands
         if (gradient := self.recorder.gradient(node, args[0], of)) is None:
             if not place.stretch.looker:
-                self.recorder.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
+                self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
             return None
         node.result.memory, node.optional = -abs(of.memory), True
         node.result.name = of.name and f"{of.name}.grad"
@@ -56,15 +52,15 @@ class Autograd:
         result, reached = self.recorder.backward(node, operands, args, kwargs)
         if result is None:
             chosen = leaves(node.kwargs.get("inputs"), Value)
-            retained = self.recorder.recording.note(Retained)
+            retained = self.recorder.recording.retained
             node.writes = tuple(dict.fromkeys([*(-abs(v.memory) for v in chosen or reached), *retained]))
             retained.clear()
             self.recorder.filled(node)
         self.recorder.finish(node, result, place)
         # A checkpoint runs its forward again now, and updates its running statistics again.
-        for again in self.recomputed:
+        for again in self.recorder.recomputed:
             self.recorder.append(again.copy(result=None, returns_first=False, quiet=True, draws=None))
-        self.recomputed.clear()
+        self.recorder.recomputed.clear()
         return result
 
     def grad_fn(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
@@ -89,17 +85,9 @@ class Autograd:
             raise
         node.writes = (HOOKS,)
         if handle is None:
-            self.recorder.recording.note(Retained).append(-abs(node.args[0].memory))
+            self.recorder.recording.retained.append(-abs(node.args[0].memory))
         else:
             node.result, node.opaque = Value((), None, None, False, place), True
-            self.recorder.recording.note(Handles)[handle] = node.result
+            self.recorder.recording.handles[handle] = node.result
         self.recorder.append(node)
         return handle
-
-
-class Retained(list[int]):
-    """The gradients that `retain_grad` asked the next backward pass to keep."""
-
-
-class Handles(weakref.WeakKeyDictionary[Any, Value]):
-    """The handles of recorded hooks, so that their `remove()` can be recorded too."""

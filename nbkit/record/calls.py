@@ -18,14 +18,14 @@ from nbkit import compat
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Op, describe
 from nbkit.graph.structure import leaves, replace
+from nbkit.record.builder import Operands, Standin
 from nbkit.record.closures import capture
 from nbkit.record.deferred.graph_mode import GraphMode
-from nbkit.record.reads import number_of
-from nbkit.record.recorder import Operands, Recorder, Standin, active
+from nbkit.record.recorder import Recorder, active
 from nbkit.record.sizes import propagate
 from nbkit.record.sizes.examples import Meta
-from nbkit.record.sizes.infer import Inference, Output, Question
-from nbkit.record.sizes.symbols import Symbol
+from nbkit.record.sizes.infer import Output, Question
+from nbkit.record.sizes.symbols import Symbol, number_of, with_numbers
 from nbkit.replay import streams
 from nbkit.source.stack import Place
 
@@ -87,7 +87,7 @@ def record_call(
     def run(node: Node, operands: Operands) -> Any:
         __tracebackhide__ = True
         made.append(node)
-        return _run(recorder, node, operands, lambda: func(*recorder.reads.numbers(args), **kwargs), place)
+        return _run(recorder, node, operands, lambda: func(*with_numbers(args), **kwargs), place)
 
     def infer(node: Node, operands: Operands) -> list[Any]:
         assert isinstance(recorder, GraphMode)
@@ -128,7 +128,7 @@ def _run(recorder: Recorder, node: Node, operands: Operands, call: Callable[[], 
 
 def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place: Place) -> list[Any]:
     node.opaque = True
-    inference: Inference = recorder.recording.note(Inference)
+    inference = recorder.recording.inference
     examples = recorder.examples(operands)
     # The user's function runs once, in the first world that all its operands have.
     worlds = max(map(len, examples.values()), default=1)

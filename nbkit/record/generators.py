@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node
 from nbkit.source import syntax
 from nbkit.source.stack import Place
-
-if TYPE_CHECKING:
-    from nbkit.record.recorder import Recorder
 
 
 class Generators:
@@ -22,11 +17,11 @@ class Generators:
         # In graph mode: the real state of each generator that is standing in a marked one.
         self._real: dict[int, torch.Tensor] = {}
 
-    def before_draw(self, recorder: Recorder, node: Node, place: Place) -> None:
-        """Record a seeding if the state is not the one that was left, and the running code seeds."""
+    def before_draw(self, node: Node, place: Place, runs: bool) -> Node | None:
+        """A node that seeds, if the state is not the one that was left, and the running code seeds."""
         if (generator := _generator_of(node)) is None:
-            return
-        state = generator.get_state()
+            return None
+        setting, state = None, generator.get_state()
         last = self._after.get(id(generator))
         if last is None or not torch.equal(last[1], state):
             self._real.pop(id(generator), None)
@@ -36,12 +31,12 @@ class Generators:
                 call = ("manual_seed", seed) if fresh else ("set_state", state)
                 setting = Node(call[0], primitives.call_method, (generator, *call), {}, None, place)
                 setting.kind, setting.random = Kind.SETTING, True
-                recorder.append(setting)
-        if not recorder.runs:
+        if not runs:
             # Nothing is drawn, so move it by hand: else seeding again with the same number would not show.
             self._real.setdefault(id(generator), state)
             torch.rand(1, generator=generator, device=generator.device)
             self.after_draw(node)
+        return setting
 
     def after_draw(self, node: Node) -> None:
         if (generator := _generator_of(node)) is not None:

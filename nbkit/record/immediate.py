@@ -14,12 +14,11 @@ from nbkit.graph.live import LiveRole
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves, replace
+from nbkit.record.builder import Operands
 from nbkit.record.deferred import tensors as deferred
-from nbkit.record.generators import Generators
-from nbkit.record.reads import number_of
-from nbkit.record.recorder import Operands, Recorder
+from nbkit.record.recorder import Recorder
 from nbkit.record.sizes import propagate
-from nbkit.record.sizes.symbols import Symbol
+from nbkit.record.sizes.symbols import Symbol, number_of, with_numbers
 from nbkit.record.tracker import new_value
 from nbkit.replay import streams
 from nbkit.source.stack import Place
@@ -74,7 +73,7 @@ class Immediate(Recorder):
 
     def _make_real(self, args: Any, kwargs: Any, operand: Any) -> Any:
         if isinstance(operand, Symbol):
-            return self.reads.numbers((args, kwargs))
+            return with_numbers((args, kwargs))
         deferred.make_real(operand)
         return args, kwargs
 
@@ -102,7 +101,7 @@ class Immediate(Recorder):
                 self.reads.guard("value", node.op, node.func, node.args, result, place, **node.kwargs)
             return
         if node.random:
-            self.recording.note(Generators).after_draw(node)
+            self.recording.generators.after_draw(node)
         if node.writes and self.reads.waiting:
             self.reads.written(node.writes)
         self.finish(node, result, place, role)

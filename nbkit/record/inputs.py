@@ -14,7 +14,7 @@ from nbkit.record import modes
 from nbkit.record.deferred.tensors import Unknowable
 from nbkit.record.recording import Recording
 from nbkit.record.sizes import propagate
-from nbkit.record.sizes.examples import WORLDS, FreeSizes, Meta
+from nbkit.record.sizes.examples import WORLDS, Meta
 from nbkit.replay.feeds import as_tensor
 
 
@@ -37,7 +37,7 @@ def placeholder(name: str, shape: Sequence[int | str], dtype: torch.dtype = torc
     with modes.paused():
         value = Value((), dtype, torch.get_default_device(), False, recording.stack.place(_caller()))
         meta = Meta((-1,), (), dtype, torch.get_default_device())
-        sizes = [recording.note(FreeSizes).declare(s) if isinstance(s, str) else [s] * WORLDS for s in shape]
+        sizes = [recording.free_sizes.declare(s) if isinstance(s, str) else [s] * WORLDS for s in shape]
         propagate.settle(
             recording, value, [meta.resized([s[w] for s in sizes]) for w in range(WORLDS)], False
         )
@@ -93,7 +93,7 @@ def add_input(
     value.declared = True
     if dynamic:
         meta, free = Meta.of(tensor), {dim % tensor.dim(): size for dim, size in dynamic.items()}
-        declare = recording.note(FreeSizes).declare
+        declare = recording.free_sizes.declare
         sizes = [declare(free[d], n) if d in free else [n] * WORLDS for d, n in enumerate(meta.shape)]
         value.tracked.examples = tuple(
             meta.resized([size[world] for size in sizes]) for world in range(WORLDS)

@@ -15,11 +15,10 @@ from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.deferred.tensors import Deferred
 from nbkit.record.patches import modules, optimizers, tensors
 from nbkit.record.patches.patching import Patches
-from nbkit.record.reads import number_of
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.recording import Recording
 from nbkit.record.shortcut import Shortcut
-from nbkit.record.sizes.symbols import Symbol
+from nbkit.record.sizes.symbols import Symbol, number_of
 
 _YOUNG_OBJECTS = 10_000
 MODES = ("off", "immediate", "graph")

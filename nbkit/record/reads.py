@@ -6,7 +6,7 @@ import copy
 import operator
 import weakref
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,12 @@ from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Guard, Kind, Node, Value, fill
 from nbkit.graph.ops import Op, describe
-from nbkit.graph.origin import Site
-from nbkit.graph.structure import leaves, replace
+from nbkit.graph.structure import leaves
+from nbkit.record.builder import NodeBuilder
 from nbkit.record.deferred import tensors as deferred
-from nbkit.record.sizes.examples import FreeSizes
-from nbkit.record.sizes.symbols import FreeFloat, FreeSize, Symbol
+from nbkit.record.sizes.symbols import FreeFloat, FreeSize, Symbol, with_numbers
 from nbkit.source import syntax
 from nbkit.source.stack import Place
-
-if TYPE_CHECKING:
-    from nbkit.record.recorder import Recorder
 
 # An array up to this many bytes is watched for writes that reach a tensor through shared memory.
 _WATCHED_ARRAY = 1 << 20
@@ -32,7 +28,7 @@ _RANK = ("dim", "ndim", "ndimension")
 
 
 class Reads:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: NodeBuilder) -> None:
         self.recorder = recorder
         # Whether `before_op` has anything to do.
         self.waiting = False
@@ -81,13 +77,6 @@ class Reads:
             known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
             self.check_arrays({value.memory for value in known})
         self.waiting = bool(self._looks or self._arrays)
-
-    def same_type(self, value: Value, place: Any) -> None:
-        for name in ("dtype", "device"):
-            expected = getattr(value, name)
-            node = Node(name, getattr(torch.Tensor, name).__get__, (value,), {}, None, place)
-            node.kind, node.guard, node.quiet = Kind.GUARD, Guard("layout", expected), True
-            self.recorder.append(node)
 
     # Values.
 
@@ -218,7 +207,7 @@ class Reads:
         value = Value((), None, None, False, node.site)
         first = next(number for number in numbers if number is not None)
         value.tracked.examples, value.placeholder, value.tracked.vague = numbers, placeholder, vague
-        value.label = str(recording.note(FreeSizes).label(numbers, False)) if type(first) is int else "?"
+        value.label = str(recording.free_sizes.label(numbers, False)) if type(first) is int else "?"
         node.kind, node.result, node.optional, node.scope = Kind.SIZE, value, True, recording.stack.scope
         self.recorder.append(node)
         if real is None and not (placeholder or vague):
@@ -233,7 +222,7 @@ class Reads:
         numbers = tuple(_in_world(node, world) for world in range(worlds))
         known = all(symbol.number is not None for symbol in operands.values())
         placeholder = next((value.placeholder for value in operands if value.placeholder), None)
-        real = func(*self.numbers(args)) if known else None
+        real = func(*with_numbers(args)) if known else None
         if not operands or (not fixes and any(number is not None for number in numbers)):
             return (
                 self._symbol(node, numbers, placeholder, any(v.tracked.vague for v in operands), real)
@@ -253,19 +242,6 @@ class Reads:
             real = func(*fill(node.args, self.recorder.contents(operands, place).__getitem__))
         self.guard("size", name, func, node.args, real, place)
         return real
-
-    def numbers(self, tree: Any) -> Any:
-        """`tree` with a plain number for each free size."""
-        return replace(tree, Symbol, number_of) if leaves(tree, Symbol) else tree
-
-
-def number_of(symbol: Symbol) -> Any:
-    if symbol.number is None:
-        site: Site = symbol.value.site
-        raise Refusal(
-            f"The size read in graph mode at {site.quote()}\nhas no value yet. Read it again after `%mode off`."
-        )
-    return symbol.number
 
 
 def _in_world(node: Node, world: int) -> Any:

@@ -1,48 +1,40 @@
-"""The recorder: a torch function mode that sees every op, and makes a node of it.
+"""The recorder: a torch function mode that sees every call, and sends it to whatever records its kind.
 
-This is the part that both modes share. `immediate.py` runs each op; `graph_mode.py` infers its shape.
+This is the part that both modes share. `immediate.py` runs each op; `deferred/` infers its shape.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from nbkit import compat
-from nbkit.graph.live import LiveRole
-from nbkit.graph.node import Ambient, Kind, Node, Value, lost_node
-from nbkit.graph.ops import CASTS, FROM_DATA, KNOWN, Op, Role, describe
-from nbkit.graph.structure import leaves, replace
-from nbkit.observe.trace import Failure
+from nbkit.graph.node import Node
+from nbkit.graph.ops import FROM_DATA, KNOWN, Op, Role, describe
+from nbkit.graph.origin import Run
 from nbkit.record.autograd import Autograd
-from nbkit.record.generators import Generators
+from nbkit.record.builder import NodeBuilder, Operands
 from nbkit.record.reads import Reads
 from nbkit.record.recording import Recording
-from nbkit.record.sizes.symbols import Symbol
+from nbkit.record.sizes.symbols import with_numbers
 from nbkit.source.stack import Place
 
-# Each operand of a call, with the real object that it stands for.
-Operands = dict[Value, Any]
 
-PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype, torch.device])
-_GRAD, NO_GRAD = Ambient(), Ambient(grad=False)
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+@dataclass
+class LastStep:
+    """An optimizer's options after its last recorded step, and the node that could set the first ones."""
 
-
-class Standin:
-    """An object other than a tensor that a node made, such as the function that `vjp` returns."""
-
-    value: Value
-    owner: object
-
-
-_SPECIAL = (torch.Tensor, Symbol, Standin, np.ndarray)
+    run: Run
+    options: list[dict[str, Any]]
+    first: Node
 
 
 def active() -> Recorder | None:
@@ -55,27 +47,14 @@ def active() -> Recorder | None:
     return None
 
 
-def ambient() -> Ambient:
-    grad = torch.is_grad_enabled()
-    inference = not grad and torch.is_inference_mode_enabled()
-    if not inference and not compat.any_autocast() and torch.get_default_dtype() is torch.float32:
-        return _GRAD if grad else NO_GRAD
-    casts = tuple((d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d))
-    return Ambient(grad, inference, casts, torch.get_default_dtype())
-
-
-class Recorder(TorchFunctionMode):
-    mode: str
-    # Whether ops are run as they are recorded.
-    runs: bool
-
+class Recorder(NodeBuilder, TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.tracker = recording.tracker
+        super().__init__(recording)
         self.reads = Reads(self)
-        # What the patches remember for as long as the mode stays the same, each under its own class.
-        self.notes: dict[type, Any] = {}
-        self.autograd = Autograd(self)
+        self.autograd = Autograd(self, self.reads)
+        # The tensors that recorded code has assigned to buffers since a model was last called.
+        self.rebound: list[torch.Tensor] = []
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, LastStep] = WeakKeyDictionary()
         self._handlers: dict[Role, Callable[..., Any]] = {
             Role.COMPUTE: self.compute,
             Role.SIZE: self.reads.size,
@@ -107,7 +86,7 @@ class Recorder(TorchFunctionMode):
         if place.hidden:
             if "loader" in place.tags:
                 self.tracker.expose(args[:1])
-            args, kwargs = self.reads.numbers((args, kwargs))
+            args, kwargs = with_numbers((args, kwargs))
             return func(*args, **kwargs)
         if (
             op.name in FROM_DATA
@@ -118,35 +97,8 @@ class Recorder(TorchFunctionMode):
             return self.from_data(op.name, func(*args, **kwargs), place)
         return handler(op, func, args, kwargs, place)
 
-    # What each mode does its own way.
-
-    def compute(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place, **how: Any) -> Any:
-        """Record an op and return its result. Each mode takes its own options from `how`."""
-        raise NotImplementedError
-
-    def unrecorded(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def backward(self, node: Node, operands: Operands, args: Any, kwargs: Any) -> tuple[Any, list[Value]]:
-        """Returns the result, and the leaves that the pass reaches."""
-        raise NotImplementedError
-
-    def gradient(self, node: Node, tensor: torch.Tensor, of: Value) -> torch.Tensor | None:
-        """`tensor.grad`, bound to a new value that is the node's result."""
-        raise NotImplementedError
-
-    def contents(self, operands: Operands, place: Place) -> Operands:
-        """The operands as real tensors and numbers, for Python to read."""
-        raise NotImplementedError
-
     def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         raise NotImplementedError
-
-    def cleared(self, node: Node, to_none: bool) -> None:
-        """Called when a node has cleared the gradients that it writes."""
-
-    def filled(self, node: Node) -> None:
-        """Called when a node has put gradients into the memories that it writes."""
 
     def enter(self) -> None:
         """Called each time the recorder starts to see ops: at the start of a cell, say."""
@@ -156,150 +108,14 @@ class Recorder(TorchFunctionMode):
         self.reads.check_arrays()
         self.recording.watch.check()
 
-    # What they share.
-
     def place(self) -> Place:
         """The place of a call that reached a patch."""
         return self.recording.stack.place(sys._getframe(2))
 
-    def note(self, kind: Any) -> Any:
-        if kind not in self.notes:
-            self.notes[kind] = kind()
-        return self.notes[kind]
-
-    def value_of(self, tensor: torch.Tensor, place: Place) -> Value:
-        scope = self.recording.stack.scope
-        return self.tracker.value_of(tensor, place, scope.module if scope else None)
-
     def begin(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> tuple[Node, Operands]:
-        """The node for a call, as yet without its result."""
         if self.reads.waiting:
             self.reads.before_op(place, (args, kwargs))
-        operands: Operands = {}
-        template = tuple([a if type(a) in PLAIN else self._template(a, place, operands) for a in args])
-        options = kwargs and {
-            key: a if type(a) in PLAIN else self._template(a, place, operands) for key, a in kwargs.items()
-        }
-        node = Node(op.name, func, template, options, None, place)
-        node.ambient, node.scope, node.repeat = ambient(), self.recording.stack.scope, place.count
-        place.count += 1
-        if (op.writes or kwargs) and (written := op.written(template, options)) is not None:
-            self._note_writes(node, leaves(written, Value))
-        if op.draws and op.draws(args, kwargs):
-            node.random = True
-            self.recording.note(Generators).before_draw(self, node, place)
-        if op.name == "_make_dual":
-            self.lose(place, "forward-mode autograd replays only through `torch.func.jvp`")
-        if place.tags:
-            self._note_place(node, place)
-        return node, operands
-
-    def _template(self, item: Any, place: Place, operands: Operands) -> Any:
-        if isinstance(item, torch.Tensor):
-            value = self.value_of(item, place)
-        elif isinstance(item, np.ndarray):
-            return item.copy()
-        elif not isinstance(item, (Symbol, Standin)):
-            return replace(item, _SPECIAL, lambda inner: self._template(inner, place, operands))
-        elif item.owner is self.recording:
-            value = item.value
-        else:
-            return self.reads.numbers(item)
-        operands[value] = item
-        return value
-
-    def _note_writes(self, node: Node, written: Sequence[Value]) -> None:
-        if node.op == "set_grad":
-            node.writes, node.resets = (-abs(written[0].memory),), True
-            return
-        node.writes = tuple(dict.fromkeys(value.memory for value in written))
-        node.resets = node.op == "zero_" and written[0].memory < 0 and written[0].contiguous is None
-
-    def _note_place(self, node: Node, place: Place) -> None:
-        if "state_dict" in place.tags and not node.writes:
-            node.optional = True
-        if "step" in place.tags and place.count == 1:
-            self.lose(
-                place, "it calls a `step` that was looked up before recording began; call `optimizer.step()`"
-            )
-        if (
-            "checkpoint" in place.tags
-            and node.ambient.grad
-            and any(v.live and v.memory in node.writes for v in node.inputs)
-        ):
-            self.autograd.recomputed.append(node)
-
-    def lose(self, place: Place, reason: str) -> None:
-        self.recording.append(lost_node(None, place, reason))
-
-    def append(self, node: Node) -> None:
-        if not self.runs:
-            node.deferred = True
-            node.draws = [] if node.random else None
-        if node.writes:
-            self.wrote(node.writes)
-        self.recording.append(node)
-
-    def wrote(self, memories: Sequence[int]) -> None:
-        self.tracker.written.update(memories)
-
-    def adopt(self, node: Node, tensor: torch.Tensor, value: Value, operand: Value | None, same: bool) -> Any:
-        """Make `tensor` a result of the node. It is `operand` itself, or shares its memory, or is new.
-
-        Returns what stands for it in `node.result`: the new value, or None if there is nothing new.
-        """
-        tracker = self.tracker
-        if operand is None or not same:
-            if operand is not None:
-                value.memory = operand.memory
-            tracker.bind(tensor, value)
-            return value
-        live = operand.live
-        now_leaf = value.requires_grad and not operand.requires_grad and node.op.endswith(("grad_", "_grad"))
-        if live is not None and (live.role != "input" or operand.requires_grad or now_leaf):
-            # State is one tensor for good; a write changes its memory and makes no new value.
-            types = [(tuple(v.shape), v.dtype, v.device, v.requires_grad) for v in (value, operand)]
-            if types[0] == types[1]:
-                operand.tracked.version = compat.version(tensor)
-                return None
-            value.live = live if live.role != "placeholder" else None
-        elif not node.writes:
-            if node.func in operand.tracked.passed and node.op not in CASTS:
-                return None
-            if node.op in CASTS:
-                # The cast did nothing, and is right for as long as that stays so.
-                self.reads.same_type(operand, node.site)
-                return None
-            value.tracked.passed = (*operand.tracked.passed, node.func)
-        value.contiguous = operand.contiguous
-        tracker.rebind(tensor, operand, value)
-        if now_leaf and live is None:
-            self.make_state(tensor, value, "leaf")
-        return value
-
-    def make_state(self, tensor: torch.Tensor, value: Value, role: LiveRole) -> None:
-        live = self.tracker.make_live(tensor, value, role)
-        live.created, live.pending = True, getattr(tensor, "has_no_value", False)
-        value.tracked.keep(None)
-        if self.runs:
-            self.tracker.preserve(value.memory)
-
-    def finish(self, node: Node, result: Any, place: Place, role: LiveRole | None = None) -> None:
-        """Add a node whose result has been adopted. With a `role`, that result is new state."""
-        if type(node.result) is Value and node.result.live is None:
-            if role or (node.kwargs and node.kwargs.get("requires_grad")):
-                self.make_state(result, node.result, role or "leaf")
-            if not node.args or not node.inputs:
-                self._pin_device(node)
-        if node.result is not None or node.writes or result is None:
-            self.append(node)
-        if place.target is not None:
-            self.tracker.name_result(place.target, result, place.target_is_top)
-
-    def _pin_device(self, node: Node) -> None:
-        """`with torch.device(...)` is no argument of `torch.zeros`, but a replay needs it."""
-        if node.result.device.type != "cpu" and node.kwargs.get("device") is None and not node.opaque:
-            node.kwargs = {**node.kwargs, "device": node.result.device}
+        return super().begin(op, func, args, kwargs, place)
 
     def from_data(self, op: str, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         """A tensor made from an array is an input, whose memory counts against the budget."""
@@ -309,29 +125,3 @@ class Recorder(TorchFunctionMode):
         if op != "tensor" and tensor.is_cpu and self.runs:
             self.reads.watch_array(tensor, place)
         return tensor
-
-    def effect(self, kind: Kind, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Node:
-        """Add a node for a call that returns no tensor. It is for the caller to run it, or not."""
-        node, _ = self.begin(Op(name), func, args, kwargs, place)
-        node.kind = kind
-        self.append(node)
-        return node
-
-    def fail(self, node: Node, error: Exception, operands: Operands, stopped_at: Node | None = None) -> None:
-        """Keep a failed node, and have a report on it attached to torch's own exception."""
-        if hasattr(error, "nbkit_report"):
-            return
-        node.error, node.result = f"{type(error).__name__}: {error}", None
-        if isinstance(node.site, Place) and isinstance(node.site.target, str):
-            node.failed_name = node.site.target
-        self.append(node)
-        recording = self.recording
-        program = recording.recent()
-        real = {program.own(value): item for value, item in operands.items() if self.runs}
-        if stopped_at is not None:
-            stopped_at = program.producer.get(program.own(stopped_at.outputs[0]), stopped_at)
-        recording.reporter.failed(
-            Failure(
-                program, recording.trace, program.nodes[-1], error, f"{self.mode} mode", real, {}, stopped_at
-            )
-        )

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from typing import Any, Protocol
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from nbkit import compat
 from nbkit.graph import assemble
@@ -12,6 +16,10 @@ from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Failure, Recorded
 from nbkit.observe.watch import Watch
+from nbkit.record.deferred.unapplied import Unapplied
+from nbkit.record.generators import Generators
+from nbkit.record.sizes.examples import FreeSizes
+from nbkit.record.sizes.infer import Inference
 from nbkit.record.tracker import Tracker
 from nbkit.source.logged import without_logged_reads
 from nbkit.source.stack import Stack
@@ -41,17 +49,21 @@ class Recording:
         self.stack = Stack(Run())
         # For each run that lost nodes to the limit, the site of one of them.
         self.forgotten: dict[Run, Site] = {}
-        # What the parts of the recorder remember between cells, each under its own class.
-        self.notes: dict[type, Any] = {}
+        # What the parts of the recorder remember between cells.
+        self.free_sizes = FreeSizes()
+        self.inference = Inference()
+        self.generators = Generators()
+        self.unapplied = Unapplied()
+        # The gradients that `retain_grad` asked the next backward pass to keep.
+        self.retained: list[int] = []
+        # The handles of recorded hooks, so that their `remove()` can be recorded too.
+        self.handles: WeakKeyDictionary[RemovableHandle, Value] = WeakKeyDictionary()
+        # The attributes of each module that recorded code has assigned.
+        self.assigned: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
         self._runs: dict[Hashable, tuple[Run, int]] = {}
         self._cell: tuple[Hashable, int] | None = None
         self._replaced = 0
         self._untidy = 0
-
-    def note(self, kind: Any) -> Any:
-        if kind not in self.notes:
-            self.notes[kind] = kind()
-        return self.notes[kind]
 
     def append(self, node: Node) -> None:
         if node.result is not None:

@@ -14,12 +14,12 @@ import torch
 from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_alias, is_view, next_sequence, version_counter
-from nbkit.graph.live import Tracked
+from nbkit.graph.live import LiveRole, Tracked
 from nbkit.graph.node import Node, Value, new_memory
 from nbkit.graph.ops import FROM_DATA, KNOWN, Op
 from nbkit.observe.watch import QUEUE, SMALL, all_finite
+from nbkit.record.builder import NO_GRAD, PLAIN, Operands, ambient
 from nbkit.record.immediate import Immediate
-from nbkit.record.recorder import NO_GRAD, PLAIN, Operands, ambient
 
 # The ops that have been seen to return one tensor without writing or drawing.
 _simple: dict[Any, Op] = {}
@@ -145,7 +145,9 @@ class Shortcut(Immediate):
             recording.forget()
         return result
 
-    def record(self, node: Node, operands: Operands, result: Any, place: Any, role: str | None = None) -> Any:
+    def record(
+        self, node: Node, operands: Operands, result: Any, place: Any, role: LiveRole | None = None
+    ) -> Any:
         node.ambient = ambient() if node.ambient is NO_GRAD else node.ambient
         super().record(node, operands, result, place, role)
         op, value = KNOWN.get(node.func), node.result

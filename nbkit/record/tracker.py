@@ -116,6 +116,7 @@ class Tracker:
             return value
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         owner, name = self._whose(tensor, place, module, is_parameter)
+        role: LiveRole
         if owner is not None or is_parameter:
             role = "parameter" if is_parameter else "buffer"
         else:

@@ -14,7 +14,7 @@ from nbkit.graph.program import Program
 from nbkit.store import archive, reader, writer
 from nbkit.store.tables import Damaged, Entry
 
-FORMAT, VERSION = "nbkit graph", 1
+FORMAT, VERSION = "nbkit graph", 2
 
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
@@ -49,9 +49,10 @@ def load(path: str | os.PathLike[str]) -> Program:
 def _read(file: IO[bytes], path: str | os.PathLike[str]) -> Program:
     document = Entry(archive.read_document(file))
     document.choice("format", [FORMAT])
-    if (version := document.get("version", int)) != VERSION:
+    # Each version only adds optional fields to the one before.
+    if not 1 <= (version := document.get("version", int)) <= VERSION:
         raise Refusal(
-            f"{path} is in version {version} of the file format, and this nbkit reads version {VERSION}. "
+            f"{path} is in version {version} of the file format, and this nbkit reads up to {VERSION}. "
             "Upgrade nbkit."
         )
     return reader.read(document, archive.read_storages(file))

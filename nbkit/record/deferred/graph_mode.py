@@ -16,29 +16,17 @@ from nbkit.graph.live import LiveRole
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Op, Role
 from nbkit.graph.structure import leaves, replace
+from nbkit.record.builder import Operands
 from nbkit.record.deferred import realize
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.deferred.tensors import Deferred, Unknowable
-from nbkit.record.generators import Generators
-from nbkit.record.reads import number_of
-from nbkit.record.recorder import Operands, Recorder
+from nbkit.record.recorder import Recorder
 from nbkit.record.recording import Recording
 from nbkit.record.sizes import propagate
 from nbkit.record.sizes.examples import Meta
-from nbkit.record.sizes.infer import CannotInfer, Inference, Output, Question
-from nbkit.record.sizes.symbols import Symbol
+from nbkit.record.sizes.infer import CannotInfer, Output, Question
+from nbkit.record.sizes.symbols import Symbol, number_of
 from nbkit.source.stack import Place
-
-
-class Unapplied:
-    """What the recorded nodes would have done by now, had they run."""
-
-    def __init__(self) -> None:
-        self.written: set[int] = set()
-        # By gradient memory: whether there would be a gradient.
-        self.gradients: dict[int, bool] = {}
-        # Memories that took on a gradient through a view.
-        self.tracked: set[int] = set()
 
 
 class GraphMode(Recorder):
@@ -47,7 +35,7 @@ class GraphMode(Recorder):
 
     def __init__(self, recording: Recording, make_real: Callable[[Recording, Deferred], None]) -> None:
         super().__init__(recording)
-        self.unapplied: Unapplied = recording.note(Unapplied)
+        self.unapplied = recording.unapplied
         self._realize = partial(make_real, recording)
         # Attributes that hold a graph-mode tensor only while ops are recorded: [module, name, real, ours].
         self._overlay: dict[tuple[int, str], list[Any]] = {}
@@ -111,7 +99,7 @@ class GraphMode(Recorder):
             node.op, func, node.args, node.kwargs, self.examples(operands), node.ambient, contents
         )
         is_real = not any(value.placeholder or value.tracked.vague for value in operands)
-        return self.recording.note(Inference).answers(question, first_is_real=is_real)
+        return self.recording.inference.answers(question, first_is_real=is_real)
 
     def examples(self, operands: Operands) -> dict[Value, Sequence[Any]]:
         try:
@@ -287,7 +275,9 @@ class GraphMode(Recorder):
     def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         source = args[0]
         tracked = self.value_of(source, place).requires_grad
-        role = "parameter" if isinstance(source, torch.nn.Parameter) else "leaf" if tracked else None
+        role: LiveRole | None = (
+            "parameter" if isinstance(source, torch.nn.Parameter) else "leaf" if tracked else None
+        )
         copied = self.compute(op, primitives.deepcopy, (source,), {}, place, like=_like_deepcopy, role=role)
         copied.value.tracked.copied = True
         return copied
@@ -307,7 +297,7 @@ class GraphMode(Recorder):
 
     def leave(self, for_good: bool) -> None:
         super().leave(for_good)
-        self.recording.note(Generators).put_back()
+        self.recording.generators.put_back()
         for module, name, real, _ in self._overlay.values():
             # With nothing there before, the user may as well find the graph-mode tensor.
             if real is not None:

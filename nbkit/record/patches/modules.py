@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from functools import partial
 from typing import Any
 
@@ -25,14 +24,6 @@ from nbkit.record.recorder import Recorder, active
 from nbkit.record.tracker import new_value
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place
-
-
-class Rebound(list[torch.Tensor]):
-    """The tensors that recorded code has assigned to buffers."""
-
-
-class Assigned(weakref.WeakKeyDictionary[Module, set[str]]):
-    """The attributes of each module that recorded code has assigned."""
 
 
 def install(patches: Patches) -> None:
@@ -62,7 +53,7 @@ def _calling(original: Any) -> Any:
         info = recorder.tracker.modules.get(module) or _meet(recorder, module)
         place = stack.place(sys._getframe(1), info)
         base, scope = stack.base, stack.scope
-        if scope is None and recorder.notes:
+        if scope is None and recorder.rebound:
             _read_buffers_anew(recorder, (args, kwargs))
         if not recorder.runs and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
             _refuse_lazy(module, place)
@@ -206,12 +197,12 @@ def _assign(
         # The old tensor has to be read before it is replaced.
         node.touches = (before,) if before is not None and before.live is not None else ()
         if recorder.runs and tensor is not None and name in compat.buffers_of(module):
-            recorder.note(Rebound).append(tensor)
+            recorder.rebound.append(tensor)
 
 
 def _read_through_module(recorder: Recorder, old: Value | None, module: Module, name: str) -> None:
     """After `h = cell.h; cell.h = f(h)`, a replay has to take `h` from the module too."""
-    assigned = recorder.recording.note(Assigned).setdefault(module, set())
+    assigned = recorder.recording.assigned.setdefault(module, set())
     if name not in assigned and old and old.live and old.live.role == "input" and not old.declared:
         old.live.role, old.live.slot = "buffer", (module, name)
     assigned.add(name)
@@ -219,7 +210,7 @@ def _read_through_module(recorder: Recorder, old: Value | None, module: Module, 
 
 def _read_buffers_anew(recorder: Recorder, arguments: Any) -> None:
     """Each call of a model reads its buffers as state, not as the end of a chain through all calls."""
-    tracker, rebound = recorder.tracker, recorder.note(Rebound)
+    tracker, rebound = recorder.tracker, recorder.rebound
     given = set(map(id, leaves(arguments, torch.Tensor))) if rebound else ()
     for tensor in rebound:
         if id(tensor) not in given and tracker.known(tensor) not in tracker.names.values():

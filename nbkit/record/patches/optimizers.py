@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,27 +16,13 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op
-from nbkit.graph.origin import Run
 from nbkit.record.calls import record_call
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.patches.patching import Patches, routed
-from nbkit.record.recorder import Recorder, active
+from nbkit.record.recorder import LastStep, Recorder, active
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place
-
-
-@dataclass
-class _Seen:
-    """An optimizer's options after its last recorded step, and the node that could set the first ones."""
-
-    run: Run
-    options: list[dict[str, Any]]
-    first: Node
-
-
-class Optimizers(weakref.WeakKeyDictionary[Optimizer, _Seen]):
-    pass
 
 
 def install(patches: Patches) -> None:
@@ -143,7 +128,7 @@ def _schedule(
             _on_restart(values, scheduler, partial(restart_scheduler, *start))
     node, _ = _call(recorder, place, scheduler, "step", original, args, kwargs)
     node.op = "scheduler.step"
-    if optimizer in (seen := recorder.note(Optimizers)):
+    if optimizer in (seen := recorder.optimizers):
         seen[optimizer].options = _options(optimizer)
 
 
@@ -182,7 +167,7 @@ def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def _note_options(recorder: Recorder, place: Place, optimizer: Optimizer, values: tuple[Value, ...]) -> None:
     """Code that sets `group["lr"]` by hand is seen only by what it changed. Those numbers are frozen."""
-    options, seen = _options(optimizer), recorder.note(Optimizers)
+    options, seen = _options(optimizer), recorder.optimizers
     last = seen.get(optimizer)
     if last is not None and last.run is place.run and last.options == options:
         return
@@ -191,7 +176,7 @@ def _note_options(recorder: Recorder, place: Place, optimizer: Optimizer, values
     recorder.append(node)
     if last is None or last.run is not place.run:
         node.optional = True
-        seen[optimizer] = _Seen(place.run, options, node)
+        seen[optimizer] = LastStep(place.run, options, node)
         _on_restart(values, optimizer, restart_optimizer)
     else:
         last.options, last.first.optional = options, False

@@ -14,7 +14,6 @@ from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves
-from nbkit.record.autograd import Handles
 from nbkit.record.calls import Spy, record_call
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
@@ -164,7 +163,7 @@ def _variable(recorder: Recorder, place: Place, original: Any, cls: type, *args:
 
 def _remove_hook(recorder: Recorder, place: Place, original: Any, handle: RemovableHandle) -> None:
     original(handle)
-    if (value := recorder.recording.note(Handles).get(handle)) is not None:
+    if (value := recorder.recording.handles.get(handle)) is not None:
         node = Node("remove_hook", original, (value,), {}, None, place)
         node.writes = (HOOKS,)
         recorder.append(node)

@@ -11,8 +11,8 @@ import torch
 from nbkit.graph.node import Node, Returning, Value
 from nbkit.graph.structure import leaves
 from nbkit.record.recording import Recording
-from nbkit.record.sizes.examples import WORLDS, FreeSizes, Meta
-from nbkit.record.sizes.infer import Inference, Output, Question
+from nbkit.record.sizes.examples import WORLDS, Meta
+from nbkit.record.sizes.infer import Output, Question
 
 
 def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> None:
@@ -29,7 +29,7 @@ def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> N
     if not node.opaque and node.op != "autograd.grad":
         with contextlib.suppress(Exception):
             question = Question(node.op, returning(node), node.args, node.kwargs, examples, node.ambient)
-            inferred = recording.note(Inference).answers(question, first_is_real=True)
+            inferred = recording.inference.answers(question, first_is_real=True)
     for index, (value, meta) in enumerate(zip(outputs, real)):
         if inferred is None:
             found = guess(meta, 0, list(examples.values()))
@@ -63,7 +63,7 @@ def guess(meta: Meta, world: int, operands: Sequence[Sequence[Any]]) -> list[Met
 
 def settle(recording: Recording, value: Value, examples: Sequence[Meta | None], vague: bool) -> None:
     """Give a value its examples; just one, if its shape is the same in every world."""
-    shape = recording.note(FreeSizes).shape(examples, vague) if len(examples) > 1 else None
+    shape = recording.free_sizes.shape(examples, vague) if len(examples) > 1 else None
     if shape is None or all(isinstance(size, int) for size in shape):
         value.tracked.examples = (next(meta for meta in examples if meta),)
         value.shape = torch.Size(value.tracked.examples[0].shape)

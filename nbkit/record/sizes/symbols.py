@@ -14,6 +14,7 @@ import torch
 
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Value
+from nbkit.graph.structure import leaves, replace
 
 _ARITHMETIC = "add sub mul floordiv truediv mod pow lshift rshift"
 _COMPARISONS = "eq ne lt le gt ge"
@@ -117,3 +118,17 @@ def _define_methods() -> None:
 
 
 _define_methods()
+
+
+def number_of(symbol: Symbol) -> Any:
+    if symbol.number is None:
+        site = symbol.value.site
+        raise Refusal(
+            f"The size read in graph mode at {site.quote()}\nhas no value yet. Read it again after `%mode off`."
+        )
+    return symbol.number
+
+
+def with_numbers(tree: Any) -> Any:
+    """`tree` with a plain number for each free size."""
+    return replace(tree, Symbol, number_of) if leaves(tree, Symbol) else tree
