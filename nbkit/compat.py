@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 FakeTensor = fake_tensor.FakeTensor
 SizeDependsOnData = fake_tensor.DynamicOutputShapeException
@@ -147,6 +148,19 @@ def written_arguments(func: Any) -> list[tuple[int, str]] | None:
         return None
     arguments = enumerate(func._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+class KernelMode(TorchDispatchMode):
+    """Sees each kernel that an op runs, without the import of the compiler that torch's own class makes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def kernel_family(kernel: Any) -> Any:
+    """`aten.add` for `aten.add.Tensor`: the key of torch's FLOP formulas."""
+    return kernel._overloadpacket
 
 
 def fake_mode(unknown_sizes: bool = False) -> Any:
