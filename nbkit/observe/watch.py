@@ -21,6 +21,7 @@ from nbkit.observe import evidence
 from nbkit.observe.backward import BackwardPass, Derivative, Gradients
 from nbkit.observe.finite import all_finite, can_be_nan, probe
 from nbkit.observe.trace import Recorded
+from nbkit.observe.trainings import Trainings
 
 # A result up to this many bytes is kept, for pictures and reports.
 SMALL = 1 << 16
@@ -35,6 +36,7 @@ class Watch:
 
     def __init__(self, trace: Recorded, budget: int) -> None:
         self.trace, self.budget = trace, budget
+        self.trainings = Trainings()
         # The nodes that wait for their check, and their results: by shape, or as one number each.
         self.waiting: list[Node] = []
         self.alike: defaultdict[Any, list[Value]] = defaultdict(list)
@@ -50,6 +52,8 @@ class Watch:
         """Keep a result if it is small, and queue its check."""
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             return
+        if self.trainings.due and value.requires_grad:
+            self.trainings.saw(node, value, tensor)
         size = tensor.nbytes
         # A small view would keep all of its large base alive.
         if size > SMALL or (view_of is not None and (view_of.tracked.large or view_of.live is not None)):
@@ -116,6 +120,7 @@ class Watch:
     def end_of_run(self) -> None:
         """The last passes of a cell's loops are kept like everything else."""
         self.check()
+        self.trainings.end_of_run()
         self._keep(self._recent)
         self._recent = []
 

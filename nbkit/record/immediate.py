@@ -140,7 +140,9 @@ class Immediate(Recorder):
         watch.after_backward(node, result or [leaf.grad for leaf in watched.leaves])
         if result is not None:
             node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, {}))
-        return result, [value for leaf in watched.leaves if (value := self.tracker.known(leaf))]
+        reached = [value for leaf in watched.leaves if (value := self.tracker.known(leaf))]
+        watch.trainings.backward(node, args[0], reached, result, self.recording.nodes)
+        return result, reached
 
     def gradient(self, node: Node, tensor: torch.Tensor, of: Value) -> torch.Tensor | None:
         if (gradient := tensor.grad) is not None:

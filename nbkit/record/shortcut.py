@@ -129,6 +129,8 @@ class Shortcut(Immediate):
             if place.target_is_top:
                 self.tracker.names[name] = value
         recording.nodes.append(node)
+        if tracked and recording.watch.trainings.due:
+            recording.watch.trainings.saw(node, value, result)
         if small:
             watch = recording.watch
             slot.kept = result.detach() if tracked else result
