@@ -34,6 +34,8 @@ without_transforms = torch._C._DisableFuncTorch
 without_overrides = torch._C.DisableTorchFunction
 # Autograd numbers its nodes as it makes them, which is how a `grad_fn` is matched to its op.
 next_sequence = torch._C._autograd._get_sequence_nr
+is_profiling = torch._C._autograd._profiler_enabled
+let_profiler_see = torch._C._autograd._enable_record_function
 make_wrapper = torch.Tensor._make_wrapper_subclass
 mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at

@@ -243,6 +243,29 @@ def test_truncated_file_is_refused_by_name(path, name, keep):
     assert_refused_until_overwritten(path, f"is damaged: {name} is ")
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_no_flipped_bit_in_a_header_gives_a_raw_error_or_other_samples(path):
+    build(path, [[1, 2], [3, 4]])
+    (file,) = path.rglob("0.npy")
+    whole, samples = file.read_bytes(), read(path)
+    for position in range(whole.index(b"}") + 2):
+        for bit in range(8):
+            flipped = bytearray(whole)
+            flipped[position] ^= 1 << bit
+            file.write_bytes(flipped)
+            assert not CachedReader(None, path).has_cache() or read(path) == samples
+    file.write_bytes(whole.replace(b"}", b"|", 1))
+    assert_refused_until_overwritten(path, "0.npy is truncated or not an .npy file")
+
+
+def test_damaged_text_is_refused_by_sample(path):
+    build(path, ["one", "two"])
+    (file,) = path.rglob("0.npy")
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(ValueError, match=r"damaged: sample 1 of 0\.npy is not valid text\. build_cache"):
+        read(path)
+
+
 @posix_only
 def test_truncation_between_epochs_is_noticed(path):
     reader = CachedReader(torch.arange(10_000), path)

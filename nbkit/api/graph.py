@@ -73,7 +73,7 @@ class Graph:
     def _replay(self, run: Callable[..., Any], given: object, *options: object) -> Any:
         """Like `own_work`, which would take as long as a few small ops do."""
         __tracebackhide__ = True
-        if modes.state.patches is not None and active() is not None:
+        if active() is not None:
             # A replay is not recorded, so its results are inputs that cannot follow what it was given.
             workspaces.recording_of().tracker.expose(leaves(given, torch.Tensor))
             with modes.paused():

@@ -51,7 +51,7 @@ def record_one_call(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) 
         recording.free_sizes.numbers.update(outer.free_sizes.numbers)
         inputs = tuple(_declared(name, item, declare) for name, item in zip(_names(fn), inputs))
         arguments = replace_deep(inputs, torch.Tensor, value_of)
-    with modes.mode("off"), space, modes.mode(mode):
+    with modes.apart(recording), modes.mode(mode):
         result = fn(*inputs)
         with modes.paused():
             count = len(values)

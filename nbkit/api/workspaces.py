@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from nbkit.api.incidents import Incidents
 from nbkit.observe.trace import Stopped
@@ -13,6 +14,9 @@ from nbkit.record.recording import Recording
 
 LIMIT = 65_000
 BUDGET = 64 << 20
+
+# By the id of its recording.
+_spaces: WeakValueDictionary[int, Workspace] = WeakValueDictionary()
 
 
 class Workspace:
@@ -30,7 +34,8 @@ class Workspace:
         self.name = name
         self._incidents = incidents or Incidents()
         self._recording = Recording(LIMIT, BUDGET, self._incidents)
-        self._outer: list[Workspace] = []
+        self._exits: list[contextlib.ExitStack] = []
+        _spaces[id(self._recording)] = self
 
     @property
     def limit(self) -> int:
@@ -59,18 +64,25 @@ class Workspace:
 
     def reset(self) -> None:
         """Forget everything that was recorded."""
+        in_use = self is current()
+        del _spaces[id(self._recording)]
         self._incidents = Incidents()
         self._recording = Recording(self.limit, self.budget, self._incidents)
-        if self is current():
+        _spaces[id(self._recording)] = self
+        if in_use:
             modes.record_into(self._recording)
 
     def __enter__(self) -> Workspace:
-        self._outer.append(current())
-        switch(self)
+        self._exits.append(undo := contextlib.ExitStack())
+        if modes.current().is_elsewhere():
+            undo.enter_context(modes.apart(self._recording))
+        else:
+            undo.callback(switch, current())
+            switch(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        switch(self._outer.pop())
+        self._exits.pop().close()
 
     def __repr__(self) -> str:
         return f"<Workspace {self.name!r}: {len(self._recording.nodes)} nodes>"
@@ -87,7 +99,13 @@ _current = [named["default"]]
 
 
 def current() -> Workspace:
+    if modes.is_apart():
+        return _spaces.get(id(modes.current().recording), _current[0])
     return _current[0]
+
+
+def all_recordings() -> list[Recording]:
+    return [space._recording for space in _spaces.values()]
 
 
 def recording_of(space: Workspace | None = None) -> Recording:
@@ -95,7 +113,8 @@ def recording_of(space: Workspace | None = None) -> Recording:
 
 
 def switch(space: Workspace) -> None:
-    _current[0] = space
+    if not modes.is_apart():
+        _current[0] = space
     modes.record_into(space._recording)
 
 

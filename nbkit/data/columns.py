@@ -78,7 +78,7 @@ class Column:
     """Reads what a `ColumnWriter` wrote; raises ValueError if the files do not match the entry."""
 
     def __init__(self, path: Path, entry: dict[str, Any], rows: int) -> None:
-        self.dtype = entry["dtype"]
+        self.name, self.dtype = path.name, entry["dtype"]
         self.values = _map(path, stored_dtype(self.dtype), tuple(entry["shape"]))
         self.offsets = None
         if entry["ragged"]:
@@ -95,8 +95,14 @@ class Column:
         spans = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist())
         pieces = (self.values[start:end] for start, end in spans)
         if self.dtype in TEXT:
-            return [TEXT[self.dtype](piece.tobytes()) for piece in pieces]
+            return [self._text(piece, row) for piece, row in zip(pieces, indices)]
         return [self._tensor(piece.copy()) for piece in pieces]
+
+    def _text(self, piece: np.ndarray, row: int) -> Any:
+        try:
+            return TEXT[self.dtype](piece.tobytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"sample {row} of {self.name} is not valid text") from error
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         tensor, dtype = torch.from_numpy(values), getattr(torch, self.dtype)
@@ -108,8 +114,14 @@ def _map(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         values = np.lib.format.open_memmap(path, mode="r")  # unlike np.load, reads .npy and nothing else
     except FileNotFoundError:
         raise ValueError(f"{path.name} is missing") from None
-    except ValueError as error:
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        # numpy parses the header as Python, and lets through whatever the parser raises.
         raise ValueError(f"{path.name} is truncated or not an .npy file") from error
     if (values.dtype, values.shape) != (dtype, shape):
         raise ValueError(f"{path.name} holds {values.dtype} {values.shape}, not {dtype} {shape}")
+    # A damaged header can parse, and then put the values in another place or another order.
+    if values.offset + values.nbytes != path.stat().st_size or not values.flags.c_contiguous:
+        raise ValueError(f"{path.name} is not laid out as its header says")
     return np.asarray(values)  # np.memmap's own indexing is slower

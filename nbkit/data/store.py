@@ -44,7 +44,10 @@ class Cache:
         self._join(self.columns)  # so that a field without a column is found now
 
     def batch(self, indices: np.ndarray) -> Any:
-        return self._join({field: column.take(indices) for field, column in self.columns.items()})
+        try:
+            return self._join({field: column.take(indices) for field, column in self.columns.items()})
+        except ValueError as error:
+            raise _damaged(self.folder.parent, error) from error
 
 
 def _stamps(folder: Path) -> set[tuple[str, int, int]]:

@@ -11,7 +11,8 @@ from typing import Any
 from nbkit.api import workspaces
 from nbkit.explain import unrecorded
 from nbkit.notebook import compat
-from nbkit.record import modes
+from nbkit.record import modes, naming
+from nbkit.record.recording import Cell
 from nbkit.source import files
 
 
@@ -19,6 +20,10 @@ class Cells:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.number: int | None = None
+        # While code runs that has neither an id nor a place in the history: the variables before it.
+        self._variables: dict[str, int] | None = None
+        # False while a program drives the shell, with no cell that has either.
+        self._has_user = False
         self._timed: dict[Any, tuple[int | None, list[str]]] = {}
 
     def connect(self) -> None:
@@ -31,7 +36,9 @@ class Cells:
         # `%load_ext` is itself in a cell, whose next line may turn recording on.
         history = unrecorded.cells = self.shell.history_manager.input_hist_raw
         self.number = len(history) - 1 or None
-        modes.begin_cell(history[-1], self.number)
+        info = compat.running_cell(self.shell)
+        self._has_user = self.number is not None
+        modes.begin_cell(Cell(history[-1] if info is None else self._key(info), self.number))
 
     def disconnect(self) -> None:
         self.shell.events.unregister("pre_run_cell", self.before)
@@ -45,7 +52,13 @@ class Cells:
             return
         # The history holds the earlier cells, and an empty entry for In[0].
         self.number = len(self.shell.history_manager.input_hist_raw) if info.store_history else None
-        modes.begin_cell(getattr(info, "cell_id", None) or info.raw_cell, self.number)
+        for deleted in compat.deleted_cells(self.shell):
+            for recording in workspaces.all_recordings():
+                recording.replace_cell(deleted)
+        typed = info.store_history or compat.cell_id(self.shell, info) is not None
+        self._variables = None if typed or not self._has_user else self._identities()
+        self._has_user = self._has_user or typed
+        modes.begin_cell(Cell(self._key(info), self.number))
 
     def after(self, result: Any) -> None:
         if compat.inside_a_cell(self.shell):
@@ -54,9 +67,19 @@ class Cells:
         failure, error = incidents.failure, getattr(result, "error_in_exec", None)
         # A failure that the cell's own code caught is none of the user's concern.
         node = failure.report.node if failure and failure.report else None
-        if error is None and node and node.site.run is recording.stack.run and recording in modes.state.begun:
+        if error is None and node and node.site.run is recording.running:
             incidents.failure = None
+        # A front end's variable view runs code like this, and what it reads must guard nothing.
+        if error is None and self._variables is not None and self._variables == self._identities():
+            recording.drop_if_it_only_read()
         modes.end_cell()
+
+    def _key(self, info: Any) -> str:
+        """What two runs of one cell have in common. Where a front end gives no id, only the text can tell."""
+        return compat.cell_id(self.shell, info) or info.raw_cell
+
+    def _identities(self) -> dict[str, int]:
+        return {name: id(item) for name, item in naming.variables(self.shell.user_ns)}
 
     def cell_of(self, frame: FrameType) -> tuple[int | None, Sequence[str]] | None:
         filename = frame.f_code.co_filename

@@ -33,7 +33,7 @@ def placeholder(name: str, shape: Sequence[int | str], dtype: torch.dtype = torc
         )
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"The dtype of a placeholder is one of torch's, like torch.long; got {dtype!r}.")
-    recording = modes.state.recording
+    recording = modes.current().recording
     with modes.paused():
         value = Value((), dtype, torch.get_default_device(), False, recording.stack.place(_caller()))
         meta = Meta((-1,), (), dtype, torch.get_default_device())
@@ -59,7 +59,7 @@ def feed(name: str, value: Any, dynamic: Mapping[int, str] | None = None) -> tor
     """
     _check_name(name)
     with modes.paused():
-        return add_input(modes.state.recording, name, as_tensor(name, value), dynamic)
+        return add_input(modes.current().recording, name, as_tensor(name, value), dynamic)
 
 
 def add_input(

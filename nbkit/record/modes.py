@@ -1,60 +1,91 @@
-"""The mode, and putting a recorder to work for it."""
+"""The mode, and putting a recorder to work for it.
+
+Callers only say what they want, in a `State`. `_settle` then makes it so, from wherever things
+stand, which is what makes an interrupt harmless: it is simply called again.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
-from collections.abc import Callable, Hashable, Iterator
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 from nbkit import compat
 from nbkit.record import naming
 from nbkit.record.deferred import realize
 from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.deferred.tensors import Deferred
-from nbkit.record.patches import modules, optimizers, tensors
-from nbkit.record.patches.patching import Patches
+from nbkit.record.patches import installed
 from nbkit.record.recorder import Recorder, active
-from nbkit.record.recording import Recording
+from nbkit.record.recording import Cell, Recording
 from nbkit.record.shortcut import Shortcut
 from nbkit.record.sizes.symbols import Symbol, number_of
 
-_YOUNG_OBJECTS = 10_000
 MODES = ("off", "immediate", "graph")
 
 
-class _State:
+class State:
+    """What is recorded, and into what."""
+
     mode = "off"
     recording: Recording
-    recorder: Recorder | None = None
-    # Set while the recorder is at work. In a notebook it rests between cells, so that widgets stay out.
-    patches: Patches | None = None
+    cell: Cell | None = None
+    # In a notebook the recorder rests between cells, so that widgets stay out.
     resting = False
-    # The running cell, and the recordings that it has begun a run in.
-    cell: tuple[Hashable, int | None] | None = None
-    begun: list[Recording] = []  # noqa: RUF012
+    # Torch keeps its modes for each thread, so only this thread can start or stop the recorder.
+    thread: threading.Thread | None = None
+    recorder: Recorder | None = None
+    # Whether putting the recorder to work has begun, and whether that was completed.
+    started = False
+    working = False
+
+    @property
+    def patches(self) -> bool:
+        return True
+
+    def is_elsewhere(self) -> bool:
+        """Whether it is another thread that runs the cells, or that is recording."""
+        thread = self.thread
+        return thread is not None and thread is not threading.current_thread() and thread.is_alive()
 
 
-state = _State()
+class _Local(threading.local):
+    # Set within `apart`, for this thread alone.
+    state: State | None = None
+
+
+state = State()
+_local = _Local()
+# The recordings in which the running cell has begun a run.
+_begun: WeakSet[Recording] = WeakSet()
 # Called with the new mode whenever it changes.
 listeners: list[Callable[[str], None]] = []
 
 
+def current() -> State:
+    return _local.state or state
+
+
 def get_mode() -> str:
     """The current mode: "off", "immediate" or "graph"."""
-    return state.mode
+    return current().mode
 
 
 def set_mode(mode: str) -> None:
-    """Switch to "off", "immediate" or "graph". The recording is kept."""
+    """Switch to "off", "immediate" or "graph". The recording is kept.
+
+    Called from another thread than the one that runs a cell, it holds from the next cell on.
+    """
     _check(mode)
-    if mode != state.mode:
-        _stop(for_good=True)
-        state.mode = mode
-        for listener in list(listeners):
-            listener(mode)
-    _start()
+    own = current()
+    changed = mode != own.mode
+    _settle(own, mode=mode)
+    for listener in list(listeners) if changed and own is state else ():
+        listener(mode)
 
 
 class mode:
@@ -69,19 +100,22 @@ class mode:
     def __init__(self, mode: str) -> None:
         _check(mode)
         self._mode = mode
-        self._outer: list[Any] = []
+        self._exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        before = state.mode
-        set_mode(self._mode)
-        stack = state.recording.stack
-        self._outer.append((before, stack, stack.stop, stack.base))
-        if stack.scope is None:
-            stack.start_at(sys._getframe(1))
+        with contextlib.ExitStack() as undo:
+            if current().is_elsewhere():
+                undo.enter_context(apart(_beside(state, self._mode)))
+            undo.callback(set_mode, get_mode())
+            set_mode(self._mode)
+            stack = current().recording.stack
+            if stack.scope is None and self._mode != "off":
+                undo.callback(vars(stack).update, stop=stack.stop, base=stack.base)
+                stack.start_at(sys._getframe(1))
+            self._exits.append(undo.pop_all())
 
     def __exit__(self, *error: Any) -> None:
-        before, stack, stack.stop, stack.base = self._outer.pop()
-        set_mode(before)
+        self._exits.pop().close()
 
 
 def _check(mode: Any) -> None:
@@ -89,82 +123,129 @@ def _check(mode: Any) -> None:
         raise ValueError(f'The mode is "off", "immediate" or "graph"; got {mode!r}.')
 
 
+def _beside(other: State, mode: str) -> Recording:
+    """Where a second thread records. Two threads' ops in one recording would have no order."""
+    recording = other.recording
+    if mode == "off" or not other.started:
+        return recording
+    warnings.warn(
+        "Another thread is recording into this workspace, so this block's nodes are not kept. "
+        "Use `nbkit.trace`, or `with nbkit.workspace(name):` around the block.",
+        stacklevel=3,
+    )
+    return Recording(recording.limit, recording.watch.budget, recording.reporter)
+
+
+@contextlib.contextmanager
+def apart(recording: Recording) -> Iterator[None]:
+    """Give this thread a mode and a recording of its own for a block. The mode starts as "off"."""
+    outer, own = _local.state, State()
+    own.recording, own.cell = recording, current().cell
+    with paused():
+        try:
+            _local.state = own
+            yield
+        finally:
+            _local.state = outer
+            _settle(own, mode="off")
+
+
+def is_apart() -> bool:
+    return _local.state is not None
+
+
 def record_into(recording: Recording) -> None:
-    _stop(for_good=True)
-    state.recording = recording
-    _start()
+    _settle(current(), recording=recording)
 
 
-def begin_cell(key: Hashable, number: int | None) -> None:
-    end_cell()
-    state.cell, state.resting = (key, number), False
-    _start()
+def begin_cell(cell: Cell) -> None:
+    # A console on the same kernel can run a cell on a second thread. That one is not recorded.
+    if state.cell is None or not state.is_elsewhere():
+        end_cell()
+        _settle(state, cell=cell, resting=False)
 
 
 def end_cell() -> None:
     """Safe to call twice: IPython can end a cell that it never began."""
-    _stop(for_good=False)
-    for recording in state.begun:
+    if state.cell is not None and state.is_elsewhere():
+        return
+    _settle(state, cell=None, resting=True, thread=threading.current_thread())
+    for recording in list(_begun):
         recording.end_cell()
-    state.cell, state.begun, state.resting = None, [], True
+    _begun.clear()
 
 
 def leave_notebook() -> None:
     end_cell()
     set_mode("off")
-    state.resting = False
+    _settle(state, resting=False)
 
 
-def _start() -> None:
-    if state.mode == "off" or state.resting or state.patches is not None:
+def _settle(own: State, **wanted: object) -> None:
+    try:
+        vars(own).update(wanted)
+        _adjust(own)
+    except KeyboardInterrupt:
+        _adjust(own)
+        raise
+
+
+def _adjust(own: State) -> None:
+    if own.is_elsewhere():
         return
-    recording = state.recording
-    if state.cell is not None and recording not in state.begun:
-        state.begun.append(recording)
-        recording.begin_cell(*state.cell)
-    if state.recorder is None:
-        state.recorder = Shortcut(recording) if state.mode == "immediate" else GraphMode(recording, make_real)
-    state.patches = Patches()
-    for part in (tensors, modules, optimizers):
-        part.install(state.patches)
-    _collect_less_often(state.patches)
+    recorder, wanted = own.recorder, own.mode != "off" and not own.resting
+    outdated = recorder is not None and (recorder.mode, recorder.recording) != (own.mode, own.recording)
+    if outdated or not (wanted and own.working and own.thread is threading.current_thread()):
+        _stop(own, for_good=outdated)
+    in_notebook = own.resting or own.cell is not None
+    own.thread = threading.current_thread() if wanted or in_notebook else None
+    if wanted and not own.working:
+        _start(own)
+
+
+def _start(own: State) -> None:
+    recording = own.recording
+    if own.cell is not None and recording not in _begun:
+        _begun.add(recording)
+        recording.begin_cell(own.cell)
+    if own.recorder is None:
+        own.recorder = Shortcut(recording) if own.mode == "immediate" else GraphMode(recording, make_real)
+    own.started = True
+    installed.acquire(own)
     recording.tracker.begin(naming.namespaces())
-    state.recorder.enter()
-    compat.push_mode(state.recorder)
+    own.recorder.enter()
+    compat.push_mode(own.recorder)
+    own.working = True
 
 
-def _collect_less_often(patches: Patches) -> None:
-    """Nodes form no cycles, yet making them would start the garbage collector every 200 ops."""
-    young, *older = gc.get_threshold()
-    if 0 < young < _YOUNG_OBJECTS:
-        gc.set_threshold(_YOUNG_OBJECTS, *older)
-        patches.callback(gc.set_threshold, young, *older)
-
-
-def _stop(for_good: bool) -> None:
-    recorder, patches = state.recorder, state.patches
-    state.patches = None
-    if for_good:
-        state.recorder = None
-    if recorder is not None and patches is not None:
+def _stop(own: State, for_good: bool) -> None:
+    recorder, own.working = own.recorder, False
+    if recorder is not None:
         compat.remove_mode(recorder)
-        patches.close()
+    installed.release(own)
+    if recorder is not None and (own.started or for_good):
         recorder.leave(for_good)
-        recorder.tracker.read_variables(naming.namespaces())
-    elif recorder is not None and for_good:
-        recorder.leave(for_good)
+        if own.started:
+            recorder.tracker.read_variables(naming.namespaces())
+    own.started = False
+    if for_good:
+        own.recorder = None
+
+
+def _at_work() -> Recorder | None:
+    own = current()
+    return own.recorder if own.working and not own.is_elsewhere() else None
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Plain torch for a block: nbkit's own work is never recorded."""
-    recorder = state.recorder
-    if recorder is None or state.patches is None:
+    if (recorder := _at_work()) is None:
         yield
         return
     with compat.set_aside(recorder):
-        recorder.leave(for_good=False)
         try:
+            recorder.leave(for_good=False)
             yield
         finally:
             recorder.enter()
@@ -172,7 +253,7 @@ def paused() -> Iterator[None]:
 
 def make_real(recording: Recording, tensor: Deferred) -> None:
     with paused():
-        realize.realize(recording, tensor, in_graph_mode=state.mode == "graph" and state.patches is not None)
+        realize.realize(recording, tensor, in_graph_mode=isinstance(_at_work(), GraphMode))
 
 
 def _apply(func: Callable[..., Any], args: tuple[Any, ...], fixes: bool) -> Any:

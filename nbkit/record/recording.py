@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from typing import Protocol
+from itertools import takewhile
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from torch.nn import Module
@@ -27,6 +28,15 @@ from nbkit.source.stack import Stack
 # A recording this small is tidied as soon as a cell is run again.
 _SMALL = 2000
 _SLICE = 512
+_HARMLESS = (Kind.INPUT, Kind.OP, Kind.SIZE, Kind.GUARD)
+
+
+class Cell(NamedTuple):
+    """One execution of a notebook's cell."""
+
+    # What it has in common with the other executions of that cell.
+    key: Hashable
+    number: int | None
 
 
 class Reporter(Protocol):
@@ -74,16 +84,33 @@ class Recording:
         if len(self.nodes) > self.limit:
             self.forget()
 
-    def begin_cell(self, key: Hashable, cell: int | None) -> None:
+    @property
+    def running(self) -> Run | None:
+        """The run of the cell that is being recorded."""
+        return None if self._cell is None else self.stack.run
+
+    def begin_cell(self, cell: Cell) -> None:
         """Start a run of a cell. It replaces the last run that had the same key."""
         self.end_cell()
+        self.replace_cell(cell.key)
+        self.stack = Stack(Run(cell.number))
+        self._cell = (cell.key, len(self.nodes))
+
+    def replace_cell(self, key: Hashable) -> None:
+        """The cell was run again, or deleted. Of its nodes, only those that later values need will stay."""
         if key in self._runs:
             run, count = self._runs.pop(key)
             run.replaced = True
             self._replaced += count
             self.forgotten.pop(run, None)
-        self.stack = Stack(Run(cell))
-        self._cell = (key, len(self.nodes))
+
+    def drop_if_it_only_read(self) -> None:
+        if self._cell is not None:
+            nodes = list(takewhile(lambda node: node.site.run is self.stack.run, reversed(self.nodes)))
+            if not any(node.writes or node.random or node.kind not in _HARMLESS for node in nodes):
+                key = self._cell[0]
+                self.end_cell()
+                self.replace_cell(key)
 
     def end_cell(self) -> None:
         if self._cell is None:

@@ -27,7 +27,7 @@ from nbkit.source.stack import Place
 
 
 def install(patches: Patches) -> None:
-    patches.set(Module, "__call__", _calling(Module.__call__))
+    patches.set(Module, "__call__", _calling(Module.__call__, patches))
     patches.set(Module, "__setattr__", _assigning(Module.__setattr__))
     patches.set(Module, "training", property(_read_training, _write_training))
     patches.wrap(Module, "__init__", _construct)
@@ -43,11 +43,12 @@ def _construct(recorder: Recorder, place: Place, original: Any, module: Module, 
         made_at[module] = place
 
 
-def _calling(original: Any) -> Any:
+def _calling(original: Any, patches: Patches) -> Any:
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         recorder = active()
-        if recorder is None:
+        # Closed, it can still be called from under another library's patch, which a newer one then covers.
+        if recorder is None or patches.closed:
             return original(module, *args, **kwargs)
         stack = recorder.recording.stack
         info = recorder.tracker.modules.get(module) or _meet(recorder, module)

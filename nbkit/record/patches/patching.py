@@ -2,24 +2,65 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit.record.recorder import active
 
 _ABSENT = object()
 
 
-class Patches(contextlib.ExitStack):
-    def set(self, owner: Any, name: str, replacement: Any) -> None:
-        original = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, replacement)
-        if original is _ABSENT:
-            self.callback(delattr, owner, name)
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    original: object
+    replacement: object
+
+    def lift(self) -> bool:
+        """Put the original back, unless another library's patch lies on top. Says whether ours is gone."""
+        found = vars(self.owner).get(self.name, _ABSENT)
+        if found is not self.replacement:
+            return found is self.original
+        if self.original is _ABSENT:
+            delattr(self.owner, self.name)
         else:
-            self.callback(setattr, owner, name, original)
+            setattr(self.owner, self.name, self.original)
+        return True
+
+
+# The patches that another library has covered. It hands them back when it removes its own.
+_covered: list[_Patch] = []
+
+
+def lift_uncovered() -> None:
+    _covered[:] = [patch for patch in reversed(_covered) if not patch.lift()][::-1]
+
+
+class Patches:
+    """Each change is noted before it is made, and forgotten only once it is undone.
+
+    So wherever an interrupt falls, calling `close` again leaves torch as it was.
+    """
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, owner: Any, name: str, replacement: object) -> None:
+        patch = _Patch(owner, name, vars(owner).get(name, _ABSENT), replacement)
+        self.callback(lambda: patch.lift() or _covered.append(patch))
+        setattr(owner, name, replacement)
+
+    def callback(self, undo: Callable[[], object]) -> None:
+        """`undo` may be called twice, or before the change that it undoes."""
+        self._undo.append(undo)
+
+    def close(self) -> None:
+        self.closed = True
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
 
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any], static: bool = False) -> None:
         """Send calls to `handler(recorder, place, original, *args, **kwargs)`."""
