@@ -6,6 +6,7 @@ import contextlib
 import logging
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -134,22 +135,48 @@ def only_forwards(module: torch.nn.Module) -> bool:
     )
 
 
-def is_seeded_op(name: str) -> bool:
-    """Whether ATen says that some overload of this op draws random numbers."""
-    packet = getattr(torch.ops.aten, name, None)
-    return isinstance(packet, torch._ops.OpOverloadPacket) and any(
-        torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in packet.overloads()
-    )
+_Overload, _Packet = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 
 
-def written_arguments(func: Any) -> list[tuple[int, str]] | None:
-    """The arguments that the schema of a `torch.ops` function writes; None for other functions."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        func = getattr(func, func.overloads()[0])
-    if not isinstance(func, torch._ops.OpOverload):
-        return None
-    arguments = enumerate(func._schema.arguments)
-    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+def _overloads(func: Any, name: str) -> list[Any]:
+    """The registered ops behind a function: its own, or for a function of torch's, ATen's of that name."""
+    if isinstance(func, _Overload):
+        return [func]
+    if not isinstance(func, _Packet):
+        is_torch = is_own_op(func) or (getattr(func, "__module__", None) or "").partition(".")[0] == "torch"
+        func = getattr(torch.ops.aten, name, None) if is_torch else None
+    if not isinstance(func, _Packet):
+        return []
+    overloads = [getattr(func, overload) for overload in func.overloads()]
+    # TorchScript has overloads for lists and numbers under the same names.
+    return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+
+
+def schemas(func: Any, name: str) -> list[torch.FunctionSchema]:
+    """A Python caller passes `out=` whatever a schema calls it, so those overloads are left out."""
+    found = [overload._schema for overload in _overloads(func, name)]
+    if isinstance(func, (_Overload, _Packet)):
+        return found
+    return [schema for schema in found if not any(argument.is_out for argument in schema.arguments)]
+
+
+def is_seeded_op(func: Any, name: str) -> bool:
+    """Whether some overload is tagged as drawing random numbers."""
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(func, name))
+
+
+def is_own_op(func: Any) -> bool:
+    """Whether this is an op of ATen's, or a part of torch's C interface to them."""
+    if isinstance(func, (_Overload, _Packet)):
+        return str(func).startswith("aten.")
+    # A property's `__get__` is bound to its descriptor.
+    descriptor = func.__self__ if isinstance(func, types.MethodWrapperType) else func
+    if isinstance(descriptor, property):
+        return getattr(descriptor.fget, "__module__", None) == "torch._tensor"
+    if getattr(descriptor, "__objclass__", None) is torch._C.TensorBase:
+        return True
+    module = getattr(func, "__module__", None) or ""
+    return isinstance(func, (types.BuiltinFunctionType, type)) and module.partition(".")[0] == "torch"
 
 
 class KernelMode(TorchDispatchMode):

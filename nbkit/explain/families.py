@@ -1,12 +1,6 @@
-"""Families of ops that the reports treat alike, under the names that `history.plain` gives them."""
+"""Until their users ask the op table."""
 
-from nbkit.graph.ops import words
+from nbkit.graph.ops import Family, members
 
-MOVES = words("transpose permute t T mT swapaxes swapdims movedim moveaxis")
-RESHAPES = words("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
-CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-# Each element of the result comes from the elements at the same position.
-BY_ELEMENT = words(
-    """add sub rsub mul div rdiv neg square pow abs sqrt log exp sigmoid tanh relu clamp round float to
-    double long int detach clone contiguous gt lt ge le eq ne where minimum maximum softplus"""
-)
+MOVES, RESHAPES = members(Family.MOVE), members(Family.RESHAPE)
+CONVOLUTIONS, BY_ELEMENT = members(Family.CONVOLUTION), members(Family.BY_ELEMENT)

@@ -1,17 +1,40 @@
-"""What nbkit knows about single ops: which write, draw random numbers or hand something to Python.
+"""The op table: all that nbkit knows about single ops. Other code asks here, and tests no names.
 
-An op that is not named here is still recorded. Views are found by looking at the result.
+>>> import torch, nbkit
+>>> node = nbkit.trace(lambda x: x.softmax(-1), torch.ones(2)).nodes[-1]
+>>> arguments(node)["dim"], is_a(node, Family.SOFTMAX), facts(node).writes
+(-1, True, None)
+
+What an op writes and draws comes from torch's schemas and tags, and from the few exceptions below.
+An op that torch does not vouch for is not `known`, and the recorder watches each of its calls.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from nbkit import compat
-from nbkit.graph.node import Node
+from nbkit.graph.families import FAMILIES, REFLECTED, SPELLINGS, SYMBOLS, Family, words
+from nbkit.graph.node import Kind, Node
+from nbkit.graph.signatures import Args, Kwargs, Signature, nearest, signatures_of
+
+__all__ = [
+    "Family",
+    "Op",
+    "Role",
+    "arguments",
+    "describe",
+    "facts",
+    "is_a",
+    "named",
+    "plain",
+    "with_arguments",
+    "words",
+]
 
 
 class Role(Enum):
@@ -27,10 +50,6 @@ class Role(Enum):
     COPY = auto()  # deepcopy
     AUTOGRAD = auto()  # exposes autograd's own nodes
     RAW = auto()  # exposes the storage, as pickling does
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 _ROLES = {
@@ -60,80 +79,22 @@ _ROLES = {
 _IN_PLACE_OPERATORS = words(
     "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 )
-
-# Op -> position and name of the argument that switches training behaviour on.
-TRAINING_FLAG = {
-    **dict.fromkeys(
-        words("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"),
-        (2, "training"),
-    ),
-    "rrelu": (3, "training"),
-    "batch_norm": (5, "training"),
-    "instance_norm": (5, "use_input_stats"),
-    "multi_head_attention_forward": (13, "training"),
-}
-RECURRENT = words("lstm gru rnn_tanh rnn_relu")
 # Written in Python, so ATen's tags say nothing about them.
 _RANDOM = words(
     """gumbel_softmax fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices
     fractional_max_pool3d_with_indices kaiming_uniform_ trunc_normal_ svd_lowrank pca_lowrank lobpcg"""
 )
-# The size of the result depends on the contents of an operand.
-SIZED_BY_DATA = words(
-    "getitem nonzero argwhere where unique unique_consecutive masked_select bincount repeat_interleave"
+# Every other op that takes running statistics updates them, although few schemas say so.
+_READS_STATISTICS = words(
+    """_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit_no_training
+    _native_batch_norm_legit_functional batch_norm_backward native_batch_norm_backward"""
 )
-# Shape inference gets these wrong; their sizes follow from the values of their integer operands.
-PACKING = words("_pack_padded_sequence _pad_packed_sequence")
-# Shape inference lets these mix dtypes, although the real kernels do not.
-PRODUCTS = words("linear matmul rmatmul mm bmm addmm baddbmm mv dot einsum")
-# These return their operand itself when it already has the dtype or device.
-CASTS = words("to type type_as float double half bfloat16 long int bool cpu cuda as_tensor asarray")
-FROM_DATA = words("tensor as_tensor asarray")
-
-
-def argument(args: Any, kwargs: Any, position: int, name: str, default: Any = None) -> Any:
-    return args[position] if position < len(args) else kwargs.get(name, default)
-
-
-def training_flag(op: str, args: Any) -> tuple[int, str] | None:
-    if op in RECURRENT:
-        # (input, hx, weights, bias, layers, dropout, train, ...), or one later for packed input.
-        return (7 if isinstance(args[3], (list, tuple)) else 6, "train")
-    return TRAINING_FLAG.get(op)
-
-
-def _in_training(op: str, args: Any, kwargs: Any) -> bool:
-    position, name = training_flag(op, args) or (0, "")
-    return bool(argument(args, kwargs, position, name, kwargs.get("train", False)))
-
-
-def _draws(op: str) -> Callable[[Any, Any], bool] | None:
-    if op in RECURRENT:
-        return lambda a, k: _in_training(op, a, k) and a[7 if isinstance(a[3], (list, tuple)) else 5] > 0
-    if op == "multi_head_attention_forward":
-        return lambda a, k: _in_training(op, a, k) and argument(a, k, 10, "dropout_p") > 0
-    if op == "scaled_dot_product_attention":
-        return lambda a, k: argument(a, k, 4, "dropout_p", 0) > 0
-    if op in TRAINING_FLAG and not op.endswith("_norm"):
-        return lambda a, k: _in_training(op, a, k) and argument(a, k, 1, "p") != 0
-    return (lambda a, k: True) if op in _RANDOM or compat.is_seeded_op(op) else None
-
-
-def _writes(op: str, func: Any, setter: bool) -> Callable[[Any, Any], Any] | None:
-    if (written := compat.written_arguments(func)) is not None:
-        return (lambda a, k: [argument(a, k, *where) for where in written]) if written else None
-    if op in ("batch_norm", "instance_norm"):
-        # torch.batch_norm takes the statistics after the weight and bias, F.batch_norm before them.
-        at = 1 if func.__module__ == "torch.nn.functional" else 3
-        return lambda a, k: (
-            _in_training(op, a, k)
-            and [argument(a, k, at, "running_mean"), argument(a, k, at + 1, "running_var")]
-        )
-    if op in ("embedding", "embedding_bag"):
-        return lambda a, k: k.get("max_norm") is not None and a[1]
-    if setter or op in _IN_PLACE_OPERATORS or op.endswith("_"):
-        return lambda a, k: a[0] if a else next(iter(k.values()))
-    return None
+# Where torch defines its own Python functions on tensors. The tests run these and check the table.
+_TORCH_MODULES = words(
+    """torch torch._tensor torch.functional torch.nn.functional torch.nn.init torch.autograd torch._lowrank
+    torch._lobpcg"""
+)
+_NO_FAMILY = Family(0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,18 +102,86 @@ class Op:
     name: str
     role: Role = Role.COMPUTE
     # Given args and kwargs: the arguments that it writes, and whether it draws. None means never.
-    writes: Callable[[Any, Any], Any] | None = None
-    draws: Callable[[Any, Any], bool] | None = None
+    writes: Callable[[Args, Kwargs], Any] | None = None
+    draws: Callable[[Args, Kwargs], bool] | None = None
+    # It talks to other processes, which wait for it.
+    sends: bool = False
+    # Whether `writes` and `draws` are the whole truth.
+    known: bool = True
+    signatures: tuple[Signature, ...] = ()
 
-    def written(self, args: Any, kwargs: Any) -> Any:
+    @property
+    def plain(self) -> str:
+        """One name for all its spellings: `a += b`, `a.add_(b)` and `a + b` are all "add"."""
+        name = self.name.rstrip("_")
+        return SPELLINGS.get(name, name)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES.get(self.plain, _NO_FAMILY)
+
+    @property
+    def symbol(self) -> str | None:
+        """The operator that people write for it, such as "+"."""
+        return SYMBOLS.get(self.name)
+
+    @property
+    def reflected(self) -> bool:
+        """Whether its operands stand around `symbol` in the other order."""
+        return self.name in REFLECTED
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The arguments that switch its training behaviour off; empty if it has none."""
+        if _takes(self.signatures, "training"):
+            return {"training": False}
+        return {"dropout_p": 0.0} if _takes(self.signatures, "dropout_p") else {}
+
+    def written(self, args: Args, kwargs: Kwargs) -> Any:
         """The arguments, possibly nested, that this call writes."""
+        found = self.writes(args, kwargs) if self.writes else None
         if kwargs:
             if kwargs.get("out") is not None:
-                return kwargs["out"]
-            if kwargs.get("inplace"):
-                return args[0]
-        found = self.writes(args, kwargs) if self.writes else None
-        return None if found is False else found
+                return [kwargs["out"], found] if found is not None else kwargs["out"]
+            if kwargs.get("inplace") and self.known:
+                return first_argument(args, kwargs)
+        return found
+
+
+def facts(node: Node) -> Op:
+    """What is known of a node's op. Of a node that calls no torch function, only what its name tells."""
+    is_call = node.func is not None and not node.opaque and node.kind not in (Kind.UPDATE, Kind.SETTING)
+    return op if is_call and (op := describe(node.func)).name == node.op else named(node.op)
+
+
+def is_a(node: Node, family: Family) -> bool:
+    """Whether the op is in the family, or in any of several: `Family.MOVE | Family.RESHAPE`."""
+    return bool(named(node.op).family & family)
+
+
+def plain(node: Node) -> str:
+    return named(node.op).plain
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments by name, however they were passed, with the defaults of the rest."""
+    return _bind(facts(node).signatures, node.args, node.kwargs)
+
+
+def with_arguments(node: Node, **changes: Any) -> Node:
+    """A copy of a node with other values for some of its arguments."""
+    signature = nearest(facts(node).signatures, node.args, node.kwargs)
+    args, kwargs = list(node.args), dict(node.kwargs)
+    for name, item in changes.items():
+        if name in signature.positional[: len(args)]:
+            args[signature.positional.index(name)] = item
+        else:
+            kwargs[signature.parameters[name].keyword] = item
+    return node.copy(args=tuple(args), kwargs=kwargs)
+
+
+def first_argument(args: Args, kwargs: Kwargs) -> Any:
+    return args[0] if args else kwargs.get("input", next(iter(kwargs.values())))
 
 
 KNOWN: dict[Any, Op] = {}
@@ -166,14 +195,76 @@ def describe(func: Any) -> Op:
     (<Role.VALUE: 6>, 'getitem')
     """
     if (op := KNOWN.get(func)) is None:
-        name, setter = _name(func)
-        role = next((role for role, names in _ROLES.items() if name in names), Role.COMPUTE)
-        if role is Role.COMPUTE:
-            op = Op(name, role, _writes(name, func, setter), _draws(name))
-        else:
-            op = Op(name.removesuffix("_"), role)
-        KNOWN[func] = op
+        op = KNOWN[func] = _describe(func)
     return op
+
+
+def _describe(func: Any) -> Op:
+    name, setter = _name(func)
+    module = getattr(func, "__module__", None) or ""
+    known = compat.is_own_op(func) or module in _TORCH_MODULES or module.startswith("nbkit.")
+    signatures = signatures_of(func, name)
+    role = next((role for role, names in _ROLES.items() if name in names), Role.COMPUTE)
+    # Another library's `size` or `equal` is not torch's.
+    if role is not Role.COMPUTE and known:
+        return Op(name.removesuffix("_"), role, signatures=signatures)
+    writes = _writes(
+        name, signatures, known and (setter or name in _IN_PLACE_OPERATORS or name.endswith("_"))
+    )
+    return Op(name, Role.COMPUTE, writes, _draws(name, func, signatures), False, known, signatures)
+
+
+@functools.lru_cache(maxsize=1024)
+def named(name: str) -> Op:
+    """What a name alone tells: the family and the symbol."""
+    return Op(name)
+
+
+def _bind(signatures: tuple[Signature, ...], args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    if not signatures:
+        return dict(kwargs)
+    signature = nearest(signatures, args, kwargs)
+    return signature.defaults | signature.given(args, kwargs)
+
+
+def _takes(signatures: tuple[Signature, ...], name: str) -> bool:
+    return any(name in signature.parameters for signature in signatures)
+
+
+def _writes(
+    name: str, signatures: tuple[Signature, ...], in_place: bool
+) -> Callable[[Args, Kwargs], Any] | None:
+    parameters = [parameter for signature in signatures for parameter in signature.parameters.values()]
+    declared = list(dict.fromkeys(p.name for p in parameters if p.written and p.name != "out"))
+    statistics = _takes(signatures, "running_mean") and name not in _READS_STATISTICS
+    renormalises = _takes(signatures, "max_norm") and _takes(signatures, "weight")
+    if not (statistics or renormalises) and declared in ([], ["input"]):
+        return first_argument if in_place or declared else None
+
+    def written(args: Args, kwargs: Kwargs) -> list[Any] | None:
+        given, names = _bind(signatures, args, kwargs), declared
+        if statistics:
+            names = [*names, "running_mean", "running_var"] if given.get("training", True) else []
+        if renormalises and given["max_norm"] is not None:
+            names = ["weight"]
+        return [given[name] for name in names if given.get(name) is not None] or None
+
+    return written
+
+
+def _draws(name: str, func: Any, signatures: tuple[Signature, ...]) -> Callable[[Args, Kwargs], bool] | None:
+    is_dropout = Family.DROPOUT in named(name).family or Family.ATTENTION in named(name).family
+    if not (is_dropout or name in _RANDOM or compat.is_seeded_op(func, name)):
+        return None
+    if not (_takes(signatures, "training") or _takes(signatures, "dropout_p")):
+        return lambda args, kwargs: True
+
+    def draws(args: Args, kwargs: Kwargs) -> bool:
+        given = _bind(signatures, args, kwargs)
+        rate = next((given[key] for key in ("p", "dropout", "dropout_p") if key in given), None)
+        return given.get("training") not in (False, 0) and not (isinstance(rate, (int, float)) and rate == 0)
+
+    return draws
 
 
 def _name(func: Any) -> tuple[str, bool]:
@@ -193,15 +284,17 @@ def _name(func: Any) -> tuple[str, bool]:
     return name.partition(".")[0], False
 
 
-_SPELLINGS = {
-    "iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "imul": "mul", "rmul": "mul",
-    "multiply": "mul", "truediv": "div", "itruediv": "div", "idiv": "div", "divide": "div",
-    "true_divide": "div", "rtruediv": "rdiv", "ipow": "pow", "concat": "cat", "concatenate": "cat",
-    "arccos": "acos", "arcsin": "asin", "clip": "clamp", "linalg_norm": "norm", "linalg_vector_norm": "norm",
-}  # fmt: skip
+# Until their users ask the table.
 
 
-def plain(node: Node) -> str:
-    """One name for all the spellings of an op: `a += b`, `a.add_(b)` and `a + b` are all "add"."""
-    op = node.op.rstrip("_")
-    return _SPELLINGS.get(op, op)
+def members(family: Family) -> frozenset[str]:
+    return frozenset(name for name, families in FAMILIES.items() if families & family)
+
+
+RECURRENT, SIZED_BY_DATA = members(Family.RECURRENT), members(Family.SIZED_BY_DATA)
+PRODUCTS, CASTS, FROM_DATA = members(Family.PRODUCT), members(Family.CAST), members(Family.FROM_DATA)
+TRAINING_FLAG = members(Family.DROPOUT) | words("rrelu batch_norm instance_norm multi_head_attention_forward")
+
+
+def argument(args: Any, kwargs: Any, position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import HOOKS, Kind, Node, Value
-from nbkit.graph.ops import argument, training_flag
+from nbkit.graph.ops import arguments, facts, with_arguments
 from nbkit.graph.origin import Scope
 from nbkit.graph.program import Program
 
@@ -70,7 +70,7 @@ def for_eval(program: Program) -> Program:
 
 
 def _has_flag(node: Node) -> bool:
-    return training_flag(node.op, node.args) is not None
+    return bool(facts(node).evaluation) or "running_mean" in arguments(node)
 
 
 def _counts_batches(node: Node) -> bool:
@@ -79,22 +79,19 @@ def _counts_batches(node: Node) -> bool:
 
 
 def _evaluating(node: Node) -> Node:
-    if node.op == "scaled_dot_product_attention":
-        (position, name), off = (4, "dropout_p"), 0.0
-    elif flag := training_flag(node.op, node.args):
-        (position, name), off = flag, False
-    else:
+    op, given = facts(node), arguments(node)
+    has_statistics = given.get("running_mean") is not None
+    # Nobody has said what another library's flag means, and some norms have none to switch.
+    if (not op.known and (op.evaluation or node.random)) or (
+        has_statistics and node.writes and not op.evaluation
+    ):
+        raise Refusal(
+            f"`for_eval()` cannot tell what `{node.op}` does in evaluation, at {node.site.quote()}\n"
+            "Call `eval()` on the model and record it again."
+        )
+    if not op.evaluation:
         return node
-    if node.op.endswith("_norm"):
-        # With no running statistics, evaluation uses those of the batch too.
-        if argument(node.args, node.kwargs, 1, "running_mean") is None:
-            return node
-        changes: dict[str, object] = {"writes": ()}
-    else:
-        changes = {"random": False}
-    args, kwargs = list(node.args), dict(node.kwargs)
-    if position < len(args):
-        args[position] = off
-    else:
-        kwargs["train" if "train" in kwargs else name] = off
-    return node.copy(args=tuple(args), kwargs=kwargs, **changes)
+    if has_statistics:
+        return with_arguments(node, **op.evaluation).copy(writes=())
+    # With no running statistics, a norm uses those of the batch in evaluation too.
+    return node if "momentum" in given else with_arguments(node, **op.evaluation).copy(random=False)

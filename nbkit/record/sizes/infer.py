@@ -14,7 +14,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.node import Ambient, Value, fill
-from nbkit.graph.ops import PACKING, PRODUCTS, RECURRENT
+from nbkit.graph.ops import Family, named
 from nbkit.graph.structure import leaves, replace
 from nbkit.record.sizes.examples import UNKNOWN, UNSUPPORTED, WORLDS, Meta
 from nbkit.replay import streams
@@ -114,8 +114,9 @@ class Inference:
             raise CannotInfer(UNSUPPORTED)
         tensors = [meta for meta in metas.values() if isinstance(meta, Meta)]
         triable = sum(math.prod(meta.shape) for meta in tensors) <= _TRIABLE and question.op != "call"
+        family = named(question.op).family
         try:
-            if question.op in PACKING or (question.op in RECURRENT and any(map(_is_index, tensors))):
+            if Family.PACKING in family or (Family.RECURRENT in family and any(map(_is_index, tensors))):
                 raise NotImplementedError("it needs the lengths")
             answer = _call(question, metas, self.mode, world)
         except compat.SizeDependsOnData:
@@ -149,7 +150,7 @@ def _key(item: Any, position: Mapping[Value, Any]) -> Any:
 
 def _check_dtypes(question: Question, metas: dict[Value, Any], world: int, triable: bool) -> None:
     """Fake tensors accept mixtures of dtypes that the real kernels do not."""
-    if question.op in PRODUCTS:
+    if Family.PRODUCT in named(question.op).family:
         small = {v: m.resized([1] * len(m.shape)) if isinstance(m, Meta) else m for v, m in metas.items()}
         _call(question, small, None, world)
     elif triable and question.op != "call":
