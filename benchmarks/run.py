@@ -70,10 +70,10 @@ def compiled_speed(name: str) -> float:
         return ratio(lambda: ours(x), lambda: theirs(x))
 
 
-def training_speed() -> list[float]:
+def training_speed(name: str) -> list[float]:
     import nbkit
 
-    step, x, y = workloads.training_step()
+    step, x, y = workloads.TRAININGS[name]()
     graph = nbkit.trace(step, x, y)
     return [
         ratio(lambda: step(x, y), lambda: step(x, y), lambda: nbkit.mode("immediate")),
@@ -96,7 +96,7 @@ def memory_growth() -> list[float]:
     """Megabytes gained after each quarter of 20,000 recorded training steps, each on a new batch."""
     import nbkit
 
-    step, x, y = workloads.training_step()
+    step, x, y = workloads.adam_step()
     step(x, y)
     start, grown = _resident(), []
     with nbkit.mode("immediate"):
@@ -168,7 +168,9 @@ def table(headings: list[str], rows: list[list[Any]]) -> None:
 
 def speed() -> None:
     rows = [[name, *measure(nbkit_speed, name)] for name in workloads.WORKLOADS]
-    rows.append(["training step", (step := measure(training_speed))[0], None, step[1]])
+    for name in workloads.TRAININGS:
+        recorded, replayed = measure(training_speed, name)
+        rows.append([name, recorded, None, replayed])
     table(["Over eager", "immediate mode", "one `trace`", "`run`"], rows)
     rows = [[name, *measure(graph_mode_speed, name)] for name in list(workloads.WORKLOADS)[:3]]
     table(["Graph mode", "µs per node", "over eager"], rows)

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 Workload = tuple[nn.Module, torch.Tensor]
+# A function that takes one step on a batch and its labels, with one of each.
+Training = tuple[Callable[..., torch.Tensor], torch.Tensor, torch.Tensor]
 
 
 class Chain(nn.Module):
@@ -27,7 +29,7 @@ class Logits(nn.Module):
         from transformers import GPT2Config, GPT2LMHeadModel
 
         super().__init__()
-        self.gpt2 = GPT2LMHeadModel(GPT2Config(use_cache=False, **config))
+        self.gpt2 = GPT2LMHeadModel(GPT2Config(**config))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         return self.gpt2(ids).logits
@@ -43,22 +45,28 @@ def mlp() -> Workload:
 
 
 def small_gpt2() -> Workload:
-    return Logits(n_embd=64, n_head=4).eval(), torch.randint(50257, (1, 16))
+    return Logits(n_embd=64, n_head=4, use_cache=False).eval(), torch.randint(50257, (1, 16))
+
+
+def cached_gpt2() -> Workload:
+    """With so few words, the last layer no longer hides what the small ops cost."""
+    return Logits(n_embd=64, n_head=4, vocab_size=1000).eval(), torch.randint(1000, (1, 16))
 
 
 def gpt2() -> Workload:
-    return Logits().eval(), torch.randint(50257, (1, 64))
+    return Logits(use_cache=False).eval(), torch.randint(50257, (1, 64))
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "chain": chain,
     "mlp": mlp,
     "small GPT-2": small_gpt2,
+    "small GPT-2, cached": cached_gpt2,
     "GPT-2 124M": gpt2,
 }
 
 
-def training_step() -> tuple[Callable[..., torch.Tensor], torch.Tensor, torch.Tensor]:
+def adam_step() -> Training:
     """One Adam step of a 64-128-10 classifier on a batch of 64."""
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters())
@@ -71,3 +79,26 @@ def training_step() -> tuple[Callable[..., torch.Tensor], torch.Tensor, torch.Te
         return loss
 
     return step, torch.randn(64, 64), torch.randint(10, (64,))
+
+
+def step_by_hand() -> Training:
+    """A character model as courses write it: five bare tensors, updated one by one, on a batch of 32."""
+    shapes = [(27, 10), (30, 200), (200,), (200, 27), (27,)]
+    parameters = [(torch.randn(shape) * 0.1).requires_grad_() for shape in shapes]
+    table, w1, b1, w2, b2 = parameters
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        hidden = torch.tanh(table[x].view(-1, 30) @ w1 + b1)
+        loss = nn.functional.cross_entropy(hidden @ w2 + b2, y)
+        for p in parameters:
+            p.grad = None
+        loss.backward()
+        lr = 0.1
+        for p in parameters:
+            p.data += -lr * p.grad
+        return loss
+
+    return step, torch.randint(27, (32, 3)), torch.randint(27, (32,))
+
+
+TRAININGS: dict[str, Callable[[], Training]] = {"Adam step": adam_step, "step by hand": step_by_hand}
