@@ -1,5 +1,6 @@
 """What the explorer's actions do, without a browser. `test_explorer_browser.py` has the real thing."""
 
+import base64
 import re
 
 import pytest
@@ -18,6 +19,11 @@ def box(explorer, words):
 
 def details(explorer):
     return " ".join(re.sub("<.*?>", " ", explorer.scene["details"]).split())
+
+
+def follow(explorer, words):
+    """Click a link in the side panel."""
+    explorer._act("go_to", int(re.search(rf'data-to="(\d+)">{re.escape(words)}<', explorer.scene["details"])[1]))
 
 
 def inspect(tensor):
@@ -134,7 +140,9 @@ y = model(torch.ones(1, 1))""")
     explorer._act("activate", box(explorer, "linear("))
     explorer._act("turn", 1)
     assert explorer.scene["focus"] == box(explorer, "linear(")
-    assert "weight Value, as it is now float32 (1, 1) [[42]]" in details(explorer)
+    assert "weight now [[42]]" in details(explorer)
+    follow(explorer, "weight")
+    assert "model.1.0.weight parameter" in details(explorer) and "[[42]]" in details(explorer)
 
 
 def test_an_empty_graph_can_be_explored():
@@ -152,3 +160,84 @@ def test_the_toolbar_shows_and_switches_the_mode():
     assert nbkit.get_mode() == "immediate"
     buttons.close()
     assert toolbar() is not buttons and toolbar().value == "immediate"
+
+
+@pytest.fixture
+def fork(nb):
+    nb("a = torch.tensor(2.0, requires_grad=True)")
+    nb("%immediate_on\nb = a * 3\nc = a.square()\nloss = b * c\nloss.backward()\nother = a + 1")
+    return nb
+
+
+def test_the_backward_pass_of_a_target_is_stepped_op_by_op(fork):
+    fork["a"].grad = None
+    explorer = fork("%explore loss")
+    explorer._act("step_to", 5)
+    assert details(explorer).startswith("Back through loss = b * c")
+    assert "Back to b local derivative 4 passed back 1 × 4 = 4" in details(explorer)
+    assert box(explorer, "a2grad") in explorer.scene["classes"]["no-gradient"]
+    assert len(explorer.scene["classes"]["flowing"]) == 2
+    explorer._act("step_by", 1)
+    assert "6 × 4 = 24 by c 24 sum 24 1 path to come" in details(explorer)
+    assert explorer.scene["gradients"] == {box(explorer, "a2grad"): "grad 24 + …"}
+    explorer._act("step_by", 1)
+    assert "by c 24 + by b 12 sum 36" in details(explorer)
+    assert explorer.scene["at_end"] and not explorer.scene["gradients"] and not explorer.scene["notice"]
+
+
+def test_a_gradient_from_before_the_trial_is_told_apart(fork):
+    explorer = fork("%explore loss a=torch.tensor(1.0)")
+    assert "grad 9<" in explorer.picture and "from before" not in explorer.picture
+    explorer = fork("%explore loss")
+    explorer._act("step_to", 99)
+    assert "+ 36 from before = 72" in explorer.picture and "a.grad 72" in details(explorer)
+    assert "adds to the gradient that `a` held" in explorer.scene["notice"]
+
+
+def test_operands_show_their_values_and_lead_to_their_nodes(fork):
+    explorer = fork("%explore")
+    explorer._act("activate", box(explorer, "b * c"))
+    assert "Operands b 6 float32 () c 4 float32 ()" in details(explorer)
+    follow(explorer, "c")
+    assert explorer.scene["focus"] == box(explorer, "square")
+
+
+@pytest.fixture
+def spoiled(nb):
+    nb("model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))\nopt = torch.optim.SGD(model.parameters(), 0.1)")
+    nb("x = torch.ones(1, 2)\n%immediate_on\nroot = (model(x) - 99).sqrt()\nloss = root.sum()")
+    nb("opt.zero_grad()\nloss.backward()\nopt.step()")
+    return nb
+
+
+@pytest.mark.parametrize("line", ["", "loss", "loss x=x + 1"])
+def test_the_first_nan_is_the_recorded_one_once_the_weights_are_spoiled(spoiled, line):
+    explorer = spoiled(f"%explore {line}")
+    explorer._act("step_by", 1)
+    assert "other weights than the recording did: `model.0.weight` and 3 others" in explorer.scene["notice"]
+    explorer._act("run_to_nan")
+    assert details(explorer).startswith("root = sqrt") and not explorer.scene["notice"]
+
+
+def test_weights_that_changed_in_mode_off_are_noticed(fork):
+    fork("%mode off\na.grad = None\nwith torch.no_grad(): a += 1")
+    explorer = fork("%explore b")
+    explorer._act("step_by", 1)
+    assert explorer.scene["notice"].endswith("`a` changed since.")
+
+
+def test_a_failed_replay_leaves_no_mark_on_the_next(nb):
+    nb("x = torch.ones(3)\n%immediate_on\ny = x @ torch.ones(3)")
+    assert not nb.run("%replay y x=torch.ones(4)").success
+    assert "last replay" in nb("%explore").picture
+    assert "last replay" not in nb("%explore x=x * 2").picture
+    assert "last replay" not in nb("%explore").picture
+
+
+def test_the_still_picture_shows_the_feed(loop, monkeypatch):
+    shown = []
+    monkeypatch.setattr("nbkit.notebook.explorer.display", lambda bundle, raw: shown.append(bundle))
+    loop("%explore x=x / 2")
+    still = shown[-1]["text/html"]
+    assert "a trial with another `x`" in still
+    assert b">51<" in base64.b64decode(re.search(r'base64,([^"]+)', still)[1])

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nbkit.api import workspaces
-from nbkit.api.steps import Step, steps_of
+from nbkit.api.steps import Step, stepped, steps_of
 from nbkit.api.targets import Target, pruned
 from nbkit.api.workspaces import own_work
 from nbkit.explain.report import Incident
@@ -25,7 +25,9 @@ from nbkit.record import modes
 from nbkit.record.recorder import active
 from nbkit.replay.executable import Executable
 from nbkit.replay.replayer import Replayer
-from nbkit.replay.stepping import step_through
+
+if TYPE_CHECKING:
+    from nbkit.api.drawing import Drawing
 
 
 class Graph:
@@ -132,37 +134,22 @@ class Graph:
 
     def steps(self, feed: Mapping[str, Any] | None = None) -> list[Step]:
         """Make a trial one node at a time, and return a list of the steps with their values."""
-        return steps_of(self._program, *self._stepped(feed or {}))
-
-    def _stepped(self, feed: Mapping[str, Any]) -> tuple[Trace, Exception | None]:
-        with own_work():
-            trace, stop = step_through(*self._replayer.bound(feed))
-            if not isinstance(stop, Stopped):
-                return trace, stop
-            error = workspaces.current()._incidents.error_for(stop.failure)
-            error.__cause__ = stop.__cause__
-            return trace, error
+        return steps_of(self._program, *stepped(self._replayer, feed or {}))
 
     def to_dot(self, **options: Any) -> Any:
         """The picture as a `graphviz.Digraph`. The options are those of `draw`."""
-        from nbkit import draw
-
-        with modes.paused():
-            return draw.to_dot(self._program, self._trace, self._marks, **options)
+        return self._drawing.to_dot(**options)
 
     def draw(self, path: str | os.PathLike[str], **options: Any) -> None:
         """Write the picture to an .svg, .png, .pdf, .dot or .html file."""
-        from nbkit import draw
-
-        with modes.paused():
-            draw.to_file(self._program, self._trace, self._marks, path, **options)
+        self._drawing.to_file(path, **options)
 
     def explore(self, feed: Mapping[str, Any] | None = None) -> Any:
         """An interactive widget: fold, search, inspect nodes and step through a trial."""
-        from nbkit.notebook.explorer import explore
+        from nbkit.notebook.explorer import Explorer
 
         with modes.paused():
-            return explore(self, feed or {})
+            return Explorer(self._drawing, feed or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, its startup and a copy of its state to one file, for `nbkit.load`."""
@@ -186,17 +173,13 @@ class Graph:
             return to_fx(self._program)
 
     @cached_property
-    def _marks(self) -> Mapping[Node, str]:
-        from nbkit.explain.history import History
-        from nbkit.explain.mistakes import marks
+    def _drawing(self) -> Drawing:
+        from nbkit.api.drawing import Drawing
 
-        return marks(History(self._program, self._trace))
+        return Drawing(self._replayer, self._trace)
 
     def _repr_mimebundle_(self, **ignored: Any) -> Any:
-        from nbkit import draw
-
-        with modes.paused():
-            return draw.mimebundle(self._program, self._trace, self._marks)
+        return self._drawing.mimebundle()
 
     def __str__(self) -> str:
         return listing(self._program)

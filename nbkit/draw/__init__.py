@@ -5,7 +5,7 @@ what is open, which gives a `view`. `labels` and `dot` write that down, and `ren
 """
 
 from nbkit.draw.nearby import neighbourhood
-from nbkit.draw.outline import Failed
 from nbkit.draw.pictures import mimebundle, to_dot, to_file
+from nbkit.draw.view import fitted
 
-__all__ = ["Failed", "mimebundle", "neighbourhood", "to_dot", "to_file"]
+__all__ = ["fitted", "mimebundle", "neighbourhood", "to_dot", "to_file"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from nbkit import compat
 from nbkit.draw import text
 from nbkit.draw.folding import Folds, is_loop
 from nbkit.draw.groups import Group
@@ -86,12 +85,12 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
     contents = text.numbers(tensor)
     if contents is None or tensor is None:
         return [("detail", text.shape(value))]
-    # State is read as it is now, which after an update is not what the ops beside it were given.
-    is_read_now = value.live is not None and not outline.replayed
-    changed = is_read_now and (value.memory in outline.written or compat.version(tensor))
-    rows = [("value", f"now {contents}" if changed else contents)]
-    if gradient := text.numbers(outline.trace.gradient(value)):
-        rows.append(("gradient", f"grad {gradient}"))
+    rows = [("value", f"now {contents}" if outline.is_read_now(value) else contents)]
+    gradient, held = outline.trace.gradient(value), outline.held.get(value)
+    if gradient is not None and text.numbers(gradient):
+        rows.append(("gradient", f"grad {text.numbers(gradient)}"))
+        if held is not None:
+            rows.append(("gradient", f"+ {text.numbers(held)} from before = {text.numbers(held + gradient)}"))
     return rows
 
 
@@ -153,7 +152,7 @@ def _attribute(group: Group) -> str:
 def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     name, title = heading(group)
     made = Label(name, title, "roll" if group.kind == "roll" else "group", joint="  ")
-    last = _last_result(nodes)
+    last = last_result(nodes)
     made.rows = _result_rows(outline, outline.seen(last))
     tone, result = made.rows[0] if made.rows else ("detail", "")
     parts = [f"{last.name}: {result}" if last.name and len(last.outputs) == 1 else result]
@@ -165,7 +164,7 @@ def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     return made
 
 
-def _last_result(nodes: list[Node]) -> Node:
+def last_result(nodes: list[Node]) -> Node:
     return next((node for node in reversed(nodes) if node.outputs), nodes[-1])
 
 
@@ -190,7 +189,7 @@ def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
         ]
         return
     trace = outline.trace
-    if trouble := trace.trouble(_last_result(nodes)):
+    if trouble := trace.trouble(last_result(nodes)):
         made.look = "nan" if trouble.nans else made.look
         counts = [f"{n:,} {what}" for n, what in ((trouble.nans, "NaN"), (trouble.infinities, "inf")) if n]
         made.rows.append(("nan", f"▲ {', '.join(counts)}"))

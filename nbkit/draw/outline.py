@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
+from nbkit import compat
 from nbkit.draw import rolling
 from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
 from nbkit.graph.depend import edges
 from nbkit.graph.errors import Refusal
+from nbkit.graph.listing import labels
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
-
-
-class Failed(str):
-    """A mark for a node that failed in a replay, which leaves the node itself as it was."""
 
 
 class Link(NamedTuple):
@@ -30,9 +31,13 @@ class Link(NamedTuple):
 class Outline:
     """Made once for a program, in linear time. Any number of views can then fold it."""
 
-    def __init__(self, program: Program, trace: Trace, marks: Mapping[Node, str], options: Options) -> None:
+    def __init__(self, program: Program, trace: Trace, marks: Mapping[Node, str], options: Options, failed: Node | None = None) -> None:
         self.program, self.trace, self.marks, self.options = program, trace, marks, options
-        shown = _without_fed_examples(program, _without_size_checks(program, marks))
+        # Where the last replay failed, which leaves the node itself as it was.
+        self.failed = failed
+        # In a trial: what each leaf's `.grad` held before the backward pass that added to it.
+        self.held: Mapping[Value, torch.Tensor | None] = {}
+        shown = _without_fed_examples(program, _without_size_checks(program, {*marks, failed}))
         self.ops = [node for node in shown if not _is_source(node)]
         if options.module is not None:
             self.ops = _calls_of(options.module, self.ops)
@@ -55,6 +60,9 @@ class Outline:
         self.links = self._links(shown)
         self._place_sources(shown)
 
+    def with_options(self, options: Options) -> Outline:
+        return Outline(self.program, self.trace, self.marks, options, self.failed)
+
     @property
     def replayed(self) -> bool:
         """Whether it shows a trial, in place of the recording."""
@@ -64,8 +72,20 @@ class Outline:
         return self.trace.as_run(node) if self.replayed else node
 
     def error(self, node: Node) -> str | None:
-        mark = self.marks.get(node)
-        return self.trace.error(node) or (mark if isinstance(mark, Failed) and not self.replayed else None)
+        return self.trace.error(node) or ("in the last replay" if node is self.failed and not self.replayed else None)
+
+    def is_read_now(self, value: Value) -> bool:
+        """State is shown as it is now, which after an update is not what the ops beside it were given."""
+        tensor = None if value.live is None or self.replayed else self.trace.tensor(value)
+        return tensor is not None and bool(value.memory in self.written or compat.version(tensor))
+
+    @cached_property
+    def sources(self) -> dict[Node, list[tuple[Node, Value]]]:
+        return edges(self.program.nodes)
+
+    @cached_property
+    def address(self) -> dict[Value, str]:
+        return labels(self.program)
 
     def _module_state(self) -> set[Value]:
         marked = {node.result for node in self.marks if node.kind is Kind.INPUT}
@@ -136,12 +156,12 @@ def _is_source(node: Node) -> bool:
     return node.kind is Kind.INPUT or (node.kind is Kind.LOST and node.result is not None)
 
 
-def _without_size_checks(program: Program, marks: Mapping[Node, str]) -> list[Node]:
+def _without_size_checks(program: Program, marked: Container[Node | None]) -> list[Node]:
     """Reads of sizes are many and dull; the listing has them. A branch on a value is drawn."""
     return [
         node
         for node in program.shown
-        if node in marks
+        if node in marked
         or node.error
         or not (node.kind is Kind.SIZE or (node.guard is not None and node.guard.what != "value"))
     ]

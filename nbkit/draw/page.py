@@ -20,11 +20,12 @@ _PAGE = """\
 :root {{ color-scheme: light dark; }}
 body {{ margin: 0; }}
 .nbkit-viewer {{ --nbkit-height: calc(100vh - 2px); }}
+.nbkit-viewer .nbkit-main {{ resize: none; }}
 </style>
 <div class="nbkit-viewer"><div class="nbkit-main">
 <div class="nbkit-canvas" tabindex="0" aria-label="Graph">{svg}</div>
 <div class="nbkit-details" aria-live="polite">
-<p class="nbkit-where">Click a box for its source. Drag to pan, scroll to zoom, 0 to fit.</p>
+<p class="nbkit-where">Click a box for its source. Drag to pan, scroll to zoom, 0 to fit, 9 to see it all.</p>
 </div>
 </div></div>
 {details}
@@ -34,7 +35,7 @@ const canvas = document.querySelector(".nbkit-canvas");
 new Viewer(canvas, (id) => {{
   const details = document.getElementById(`about-${{id}}`);
   if (details) document.querySelector(".nbkit-details").innerHTML = details.innerHTML;
-}}).fit();
+}});
 canvas.focus();
 </script>
 </html>

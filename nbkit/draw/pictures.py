@@ -5,40 +5,34 @@ from __future__ import annotations
 import base64
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import graphviz
 
 from nbkit.draw import dot, text
-from nbkit.draw.options import Options
 from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, TooSlow, image_tag, render, with_palette
 from nbkit.draw.view import View, fitted
 from nbkit.graph.listing import listing
-from nbkit.graph.node import Node
 from nbkit.graph.program import Program
-from nbkit.observe.trace import Trace
 
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html")
 # The listing rides along with every picture, for terminals, and must not bloat a notebook.
 _LISTED_LINES = 200
 
 
-def to_dot(program: Program, trace: Trace, marks: Mapping[Node, str], **options: Any) -> graphviz.Digraph:
-    return dot.to_dot(_view(program, trace, marks, Options.of(options)))
+def to_dot(outline: Outline) -> graphviz.Digraph:
+    return dot.to_dot(fitted(outline))
 
 
-def to_file(
-    program: Program, trace: Trace, marks: Mapping[Node, str], path: str | os.PathLike[str], **options: Any
-) -> None:
+def to_file(outline: Outline, path: str | os.PathLike[str]) -> None:
     file = Path(path).expanduser()
     suffix = file.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"A picture's file name ends in one of {', '.join(_SUFFIXES)}; got {file.name!r}.")
-    view = _view(program, trace, marks, Options.of(options))
+    view = fitted(outline)
     if suffix == ".dot":
         content = dot.to_dot(view).source.encode()
     elif suffix == ".html":
@@ -52,11 +46,11 @@ def to_file(
     file.write_bytes(content)
 
 
-def mimebundle(program: Program, trace: Trace, marks: Mapping[Node, str], **options: Any) -> dict[str, str]:
+def mimebundle(program: Program, view: Callable[[], View]) -> dict[str, str]:
     """SVG for notebooks, PNG for GitHub, and the listing for terminals."""
     bundle = {"text/plain": _short_listing(program)}
     try:
-        _, (svg, png) = rendered(_view(program, trace, marks, Options.of(options)), "svg", "png", dpi=72)
+        _, (svg, png) = rendered(view(), "svg", "png", dpi=72)
     except Exception as error:
         why = error if isinstance(error, RenderError) else f"nbkit could not draw this graph: {error!r}."
         warnings.warn(f"{why} Showing the listing instead of the picture.", stacklevel=2)
@@ -78,20 +72,10 @@ def rendered(view: View, *formats: str, dpi: int | None = None) -> tuple[View, l
     try:
         return attempt(view)
     except TooSlow as error:
-        outline = view.outline
-        coarse = _view(
-            outline.program,
-            outline.trace,
-            outline.marks,
-            replace(outline.options, depth=None, parameters=False),
-        )
+        coarse = fitted(view.outline.with_options(replace(view.outline.options, depth=None, parameters=False)))
         if len(coarse.boxes) >= len(view.boxes):
             raise
         return attempt(coarse, f"{error} This is a coarser picture.")
-
-
-def _view(program: Program, trace: Trace, marks: Mapping[Node, str], options: Options) -> View:
-    return fitted(Outline(program, trace, marks, options))
 
 
 def _short_listing(program: Program) -> str:

@@ -7,6 +7,7 @@ dark pages. What is drawn straight on the page is a middle tone that reads on bo
 FONT = "Helvetica,Arial,sans-serif"
 INK = "#1f2933"
 ON_PAGE = "#778292"
+ACCENT = "#2f7de1"
 GRADIENT = "#a259d9"
 UPDATE = "#d9822b"
 

@@ -36,13 +36,13 @@ def shape(value: Value) -> str:
     return sizes if value.dtype is torch.float32 else f"{sizes} {dtype_text(value.dtype)}"
 
 
-def numbers(tensor: torch.Tensor | None) -> str | None:
+def numbers(tensor: torch.Tensor | None, most: int = _MOST_NUMBERS) -> str | None:
     """The contents of a tensor that has only a few.
 
     >>> numbers(torch.tensor([[0.5, -2.0]])), numbers(torch.zeros(9))
     ('[[0.5, -2]]', None)
     """
-    if not is_readable(tensor) or tensor is None or tensor.numel() > _MOST_NUMBERS or tensor.ndim > 2:
+    if not is_readable(tensor) or tensor is None or tensor.numel() > most or tensor.ndim > 4:
         return None
     return _nested(tensor.tolist())
 

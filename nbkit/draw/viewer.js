@@ -1,12 +1,15 @@
 // Pan, zoom and keys for a Graphviz SVG. Shared by the explorer and the stand-alone page.
 
 const MARGIN = 12;
+// At this scale the smaller text is 9 px tall.
+const READABLE = 0.85;
+const LARGEST_FIT = 1.15;
 const PAN_KEYS = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 
 class Viewer {
   // `activate(id)` is called when a box or the title of a frame is clicked, or Enter is pressed on it.
   constructor(canvas, activate) {
-    Object.assign(this, { canvas, activate, x: 0, y: 0, scale: 1, cursor: null });
+    Object.assign(this, { canvas, activate, x: 0, y: 0, scale: 1, cursor: null, smallest: READABLE });
     this.adopt();
     canvas.addEventListener("pointerdown", (event) => this.drag(event));
     canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
@@ -15,6 +18,13 @@ class Viewer {
       event.preventDefault();
       event.stopPropagation();
     });
+    // This also places the picture for the first time, once the canvas is on the page.
+    this.resizes = new ResizeObserver(() => canvas.clientWidth && this.fit(this.smallest));
+    this.resizes.observe(canvas);
+  }
+
+  close() {
+    this.resizes.disconnect();
   }
 
   // Ids move to data-id, since a page can hold several pictures.
@@ -27,9 +37,18 @@ class Viewer {
     this.apply();
   }
 
-  show(svg) {
+  // After a fold, a picture that fits is shown whole; a larger one keeps its place, unless it is `fresh`.
+  show(svg, fresh) {
     this.canvas.innerHTML = svg;
     this.adopt();
+    this.cursor = null;
+    const { width, height } = this.size();
+    const fits = width * READABLE < this.canvas.clientWidth && height * READABLE < this.canvas.clientHeight;
+    if (fresh || (fits && this.scale <= LARGEST_FIT)) this.fit();
+  }
+
+  size() {
+    return { width: this.svg?.width.baseVal.value ?? 0, height: this.svg?.height.baseVal.value ?? 0 };
   }
 
   find(id) {
@@ -40,16 +59,18 @@ class Viewer {
     if (this.svg) this.svg.style.transform = `translate(${this.x}px, ${this.y}px) scale(${this.scale})`;
   }
 
-  // Below `smallest` the text would be unreadable, so the top of the picture is shown instead.
-  fit(smallest = 0) {
+  // If the whole picture needs a scale below `smallest`, the cursor or else the first box is shown.
+  fit(smallest = READABLE) {
     if (!this.svg) return;
-    const [width, height] = [this.svg.width.baseVal.value, this.svg.height.baseVal.value];
+    const { width, height } = this.size();
     const [across, down] = [this.canvas.clientWidth, this.canvas.clientHeight];
-    const whole = Math.min(1.15, (across - 2 * MARGIN) / width, (down - 2 * MARGIN) / height);
+    const whole = Math.min(LARGEST_FIT, (across - 2 * MARGIN) / width, (down - 2 * MARGIN) / height);
+    this.smallest = smallest;
     this.scale = Math.max(whole, smallest, 0.01);
-    this.x = Math.max(MARGIN, (across - width * this.scale) / 2);
+    this.x = (across - width * this.scale) / 2;
     this.y = Math.max(MARGIN, (down - height * this.scale) / 2);
     this.apply();
+    this.bringIntoView(this.cursor ?? this.inReadingOrder(".node")[0]);
   }
 
   pan(dx, dy) {
@@ -61,6 +82,7 @@ class Viewer {
   zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
     const ratio = Math.min(6, Math.max(0.02, this.scale * factor)) / this.scale;
     this.scale *= ratio;
+    this.smallest = this.scale;
     this.pan((this.x - x) * (ratio - 1), (this.y - y) * (ratio - 1));
   }
 
@@ -87,6 +109,7 @@ class Viewer {
   point(id) {
     this.cursor = id;
     this.mark("nbkit-cursor", [id]);
+    if (id && this.scale < READABLE) this.zoom(READABLE / this.scale);
     this.bringIntoView(id);
   }
 
@@ -127,16 +150,20 @@ class Viewer {
     else if (key === "+" || key === "=") this.zoom(1.25);
     else if (key === "-") this.zoom(0.8);
     else if (key === "0") this.fit();
+    else if (key === "9") this.fit(0);
     else return false;
     return true;
   }
 
-  // In reading order, over boxes and frames.
-  moveCursor(by) {
-    const ids = [...this.canvas.querySelectorAll(".node, .cluster")]
+  inReadingOrder(selector) {
+    return [...this.canvas.querySelectorAll(selector)]
       .map((element) => [element.getBBox(), element.dataset.id])
       .sort(([a], [b]) => a.y - b.y || a.x - b.x)
       .map(([, id]) => id);
+  }
+
+  moveCursor(by) {
+    const ids = this.inReadingOrder(".node, .cluster");
     const at = ids.indexOf(this.cursor);
     if (ids.length) this.point(ids.at(at < 0 ? Math.min(by, 0) : (at + by) % ids.length));
   }

@@ -2,20 +2,24 @@
 // `Viewer` comes from draw/viewer.js, which is put in front of this file.
 
 const PLAY_PAUSE_MS = 450;
-const READABLE = 0.75;
+const PATIENCE_MS = 2000;
+const GRADIENT_ROW = 'text[fill="#7b2fb8"]';
 
 const LAYOUT = `
 <div class="nbkit-bar">
-  <input type="search" placeholder="Search names, ops, modules" aria-label="Search">
+  <input type="search" placeholder="Search, or type an address" aria-label="Search">
   <span class="nbkit-status" role="status"></span>
   <button data-do="out" aria-label="Zoom out" title="Zoom out (-)">−</button>
   <button data-do="in" aria-label="Zoom in" title="Zoom in (+)">+</button>
-  <button data-do="fit" title="Fit (0)">Fit</button>
+  <button data-do="fit" title="As much as can be read (0)">Fit</button>
+  <button data-do="all" title="The whole picture, however small (9)">All</button>
+  <button data-do="enlarge" title="Full screen. You can also drag the lower right corner">Enlarge</button>
   <button data-do="reset" title="Back to the recorded values and the first folds">Reset</button>
 </div>
+<div class="nbkit-notice" role="note"></div>
 <div class="nbkit-main">
   <div class="nbkit-canvas" tabindex="0" role="application" aria-label="Graph"></div>
-  <div class="nbkit-details" aria-live="polite"></div>
+  <div class="nbkit-details" tabindex="0" aria-live="polite"></div>
 </div>
 <div class="nbkit-bar">
   <button data-do="back" title="Step back (←)">Back</button>
@@ -28,21 +32,34 @@ const LAYOUT = `
 
 const KEYS = { ArrowLeft: "back", ArrowRight: "forward", " ": "play", "/": "search", "[": "earlier", "]": "later" };
 
+// In a notebook `x` cuts the cell and `d d` deletes it. Only saving and leaving are its business here.
+function isForTheNotebook({ key, ctrlKey, metaKey }) {
+  return key === "Escape" || ((ctrlKey || metaKey) && key.toLowerCase() === "s");
+}
+
 function render({ model, el }) {
   const root = document.createElement("div");
   root.className = "nbkit-viewer";
   root.innerHTML = LAYOUT;
-  // Or JupyterLab would take the arrow keys to move between cells.
-  root.dataset.lmSuppressShortcuts = "true";
+  // So that a click between the controls does not hand the keys to the notebook.
+  root.tabIndex = -1;
   // The still picture that follows is for readers without a kernel.
   const hideStill = document.createElement("style");
   hideStill.textContent = `.${model.get("still")} { display: none; }`;
   el.append(root, hideStill);
 
   const part = (selector) => root.querySelector(selector);
-  const [canvas, search, slider] = [".nbkit-canvas", "[type=search]", "[type=range]"].map(part);
-  const ask = (action, argument = null) => model.send({ action, argument });
+  const [canvas, details, search, slider] = [".nbkit-canvas", ".nbkit-details", "[type=search]", "[type=range]"].map(part);
   const viewer = new Viewer(canvas, (id) => ask("activate", id));
+
+  let unanswered = 0;
+  let impatience;
+  function ask(action, argument = null) {
+    if (unanswered++ === 0) {
+      impatience = setTimeout(() => (part(".nbkit-status").textContent = "Waiting for the kernel…"), PATIENCE_MS);
+    }
+    model.send({ action, argument });
+  }
 
   // The next step is asked for only once the last has arrived, so a busy kernel gets no backlog.
   let playing = false;
@@ -53,10 +70,19 @@ function render({ model, el }) {
     part("[data-do=play]").textContent = on ? "Pause" : "Play";
   }
 
+  let dragged = null;
+  function followSlider() {
+    if (dragged === null || unanswered) return;
+    ask("step_to", dragged);
+    dragged = null;
+  }
+
   const actions = {
     in: () => viewer.zoom(1.25),
     out: () => viewer.zoom(0.8),
     fit: () => viewer.fit(),
+    all: () => viewer.fit(0),
+    enlarge: () => (document.fullscreenElement ? document.exitFullscreen() : root.requestFullscreen()),
     search: () => search.focus(),
     reset: () => ask("reset"),
     back: () => ask("step_by", -1),
@@ -64,67 +90,108 @@ function render({ model, el }) {
     nan: () => ask("run_to_nan"),
     earlier: () => ask("turn", -1),
     later: () => ask("turn", 1),
+    go_to: (button) => ask("go_to", Number(button.dataset.to)),
+    copy(button) {
+      getSelection().selectAllChildren(part(".nbkit-address"));
+      // The clipboard API is missing on a server that is reached by plain http.
+      if (document.execCommand("copy")) button.textContent = "Copied";
+    },
     play() {
       play(!playing);
       if (playing) model.get("scene").at_end ? ask("step_to", 0) : ask("step_by", 1);
     },
   };
-  function perform(name) {
+  function perform(name, button) {
     if (["reset", "back", "forward", "nan"].includes(name)) play(false);
-    actions[name]?.();
+    actions[name]?.(button);
   }
 
-  root.addEventListener("click", (event) => perform(event.target.dataset.do));
-  canvas.addEventListener("keydown", (event) => {
-    if (event.defaultPrevented || event.ctrlKey || event.metaKey || !(event.key in KEYS)) return;
-    event.preventDefault();
+  root.addEventListener("click", ({ target }) => perform(target.dataset.do, target));
+  root.addEventListener("keydown", (event) => {
+    if (isForTheNotebook(event)) return;
     event.stopPropagation();
-    perform(KEYS[event.key]);
+    const { key, target } = event;
+    const hasItsOwnUse = target.matches("input") || (key === " " && target.matches("button"));
+    if (hasItsOwnUse || event.ctrlKey || event.metaKey || event.altKey || !(key in KEYS)) return;
+    event.preventDefault();
+    perform(KEYS[key]);
+  });
+  root.addEventListener("fullscreenchange", () => {
+    part("[data-do=enlarge]").textContent = document.fullscreenElement ? "Shrink" : "Enlarge";
   });
   search.addEventListener("keydown", (event) => event.key === "Enter" && ask("search", search.value));
   search.addEventListener("input", () => search.value || ask("search", ""));
-  slider.addEventListener("change", () => {
+  slider.addEventListener("input", () => {
     play(false);
-    ask("step_to", Number(slider.value));
+    dragged = Number(slider.value);
+    part(".nbkit-count").textContent = `${dragged + 1} of ${Number(slider.max) + 1}`;
+    followSlider();
   });
 
   let shown;
+  function showPicture(scene) {
+    if (shown !== model.get("picture")) viewer.show((shown = model.get("picture")), !scene.focus);
+    for (const [name, ids] of Object.entries(scene.classes)) viewer.mark(`nbkit-${name}`, ids);
+    viewer.mark("nbkit-growing", Object.keys(scene.gradients));
+    for (const box of canvas.querySelectorAll(".node")) {
+      const [row, ...others] = box.querySelectorAll(GRADIENT_ROW);
+      if (!row) continue;
+      row.dataset.final ??= row.textContent;
+      row.textContent = scene.gradients[box.dataset.id] ?? row.dataset.final;
+      for (const each of [row, ...others]) each.classList.add("nbkit-gradient");
+    }
+    viewer.point(scene.focus);
+  }
+
+  // The control that has the focus is replaced too, and the keys must not fall to the notebook.
+  function showDetails(html) {
+    const focused = details.contains(document.activeElement) && document.activeElement;
+    details.innerHTML = html; // the kernel escapes all text in this
+    if (!focused || focused === details) return;
+    const isTurn = ["earlier", "later"].includes(focused.dataset.do);
+    ((isTurn && part(`[data-do=${focused.dataset.do}]`)) || details).focus({ preventScroll: true });
+  }
+
   function update() {
     const scene = model.get("scene");
-    if (shown !== model.get("picture")) {
-      viewer.show((shown = model.get("picture")));
-      // After a fold, a picture that fits is shown whole; a larger one keeps its zoom.
-      const size = viewer.svg?.getBoundingClientRect();
-      const fits = size && size.width < canvas.clientWidth && size.height < canvas.clientHeight;
-      if (fits || !scene.focus) viewer.fit(fits ? viewer.scale : READABLE);
-    }
-    for (const [name, ids] of Object.entries(scene.classes)) viewer.mark(`nbkit-${name}`, ids);
-    viewer.point(scene.focus);
-    // The kernel escapes all text in this.
-    part(".nbkit-details").innerHTML = scene.details;
+    unanswered = Math.max(0, unanswered - 1);
+    clearTimeout(impatience);
     part(".nbkit-status").textContent = scene.status;
-    part(".nbkit-count").textContent = scene.step === null ? "as recorded" : `${scene.step + 1} of ${scene.steps}`;
+    part(".nbkit-notice").textContent = scene.notice;
+    showPicture(scene);
+    showDetails(scene.details);
     slider.max = scene.steps - 1;
-    slider.value = scene.step ?? 0;
+    if (dragged === null && !unanswered) {
+      const place = `${scene.backward ? "backward, " : ""}${scene.step + 1} of ${scene.steps}`;
+      part(".nbkit-count").textContent = scene.step === null ? "as recorded" : place;
+      slider.value = scene.step ?? 0;
+    }
+    followSlider();
     clearTimeout(timer);
     if (scene.step === null || scene.at_end) play(false);
     else if (playing) timer = setTimeout(() => ask("step_by", 1), PLAY_PAUSE_MS);
   }
   model.on("change:scene", update);
   update();
+  // A tall picture gets a taller canvas, as far as the window allows.
+  root.style.setProperty("--nbkit-height", `clamp(440px, ${viewer.size().height + 30}px, 72vh)`);
 
-  // The canvas has no size until it is on the page.
-  const placed = new ResizeObserver(() => {
-    if (!canvas.clientWidth) return;
-    placed.disconnect();
-    viewer.fit(READABLE);
-    viewer.bringIntoView(model.get("scene").focus);
-  });
-  placed.observe(canvas);
+  // With its kernel gone, the explorer makes way for the still picture.
+  function retire() {
+    play(false);
+    root.remove();
+    hideStill.remove();
+  }
+  const kernel = model.widget_manager?.kernel;
+  const watch = (_, status) => ["restarting", "autorestarting", "terminating", "dead"].includes(status) && retire();
+  kernel?.statusChanged.connect(watch);
+  kernel?.disposed.connect(retire);
 
   return () => {
-    play(false);
-    placed.disconnect();
+    retire();
+    viewer.close();
+    kernel?.statusChanged.disconnect(watch);
+    kernel?.disposed.disconnect(retire);
     model.off("change:scene", update);
   };
 }

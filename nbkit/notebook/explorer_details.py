@@ -1,22 +1,22 @@
-"""The explorer's side panel, as HTML. Every text that comes from the user is escaped here."""
+"""The explorer's side panel: a node with its values and operands, or its turn in the chain rule."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from html import escape
 
 import torch
 
 from nbkit.draw import labels, style, text
-from nbkit.draw.outline import Outline
 from nbkit.draw.source import frame_html, stack_html
 from nbkit.graph.node import Node, Value, type_text
-from nbkit.notebook import explorer_charts
+from nbkit.notebook.explorer_html import alert, brief, facts, grid, heading, link, note, tensor_html
+from nbkit.notebook.explorer_state import Browsing
+from nbkit.observe.chain import Derivation, Path
 
 _MOST_OPERANDS = 8
 _MOST_RESULTS = 2
-# A parameter with more elements would slow every step down.
-_QUICK = 1 << 22
+_MOST_PATHS = 4
+_MOST_IN_A_MATRIX = 36
 _KEYS = {
     "↑ ↓": "go from box to box",
     "Enter": "inspect, unfold or fold",
@@ -26,109 +26,175 @@ _KEYS = {
     "+ − 0": "zoom, fit",
     "Shift+arrows": "pan",
     "/": "search",
+    "Esc": "back to the notebook",
 }
 
 
 def help_html(problem: str) -> str:
     return (
-        _alert(problem)
+        alert(problem)
         + "<p>Click a node to inspect it, a blue box to unfold it, and a frame's title to fold it. "
-        + "Drag to pan; scroll to zoom.</p><h5>Keys</h5>"
-        + _facts(_KEYS.items())
+        + "Drag to pan; scroll to zoom.</p>"
+        + heading("Keys")
+        + facts(_KEYS.items())
     )
 
 
-def node_html(outline: Outline, node: Node, problem: str, turn: str, reached: bool, gradients: bool) -> str:
-    """`turn` says which repeat this is. A trial may not yet have `reached` the node, or its `gradients`."""
-    seen = outline.seen(node)
-    parts = [f"<h4>{escape(labels.single(outline, seen).headline)}</h4>"]
-    if node.scope is not None:
-        parts.append(_note(f"in {node.module} ({node.scope.module.kind})"))
-    parts.append(
-        _alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason)
-    )
-    if outline.trace.gradient_trouble(node) and reached:
-        parts.append(_alert("In the backward pass, this op turns finite gradients into NaN or infinity."))
-    parts.append(frame_html(node.source))
-    if turn:
-        parts.append(
+class Details:
+    def __init__(self, browsing: Browsing, node: Node) -> None:
+        self.browsing, self.outline, self.node = browsing, browsing.outline, node
+        self.seen = self.outline.seen(node)
+
+    def html(self, problem: str) -> str:
+        node, outline, moment = self.node, self.outline, self.browsing.moment
+        derivation = moment.derivation if moment is not None and moment.node is node else None
+        reached = self._has_run(node)
+        headline = labels.single(outline, self.seen).headline
+        parts = [f"<h4>{'Back through ' if derivation else ''}{escape(headline)}</h4>"]
+        if node.scope is not None:
+            parts.append(note(f"in {node.module} ({node.scope.module.kind})"))
+        parts.append(alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason))
+        if outline.trace.gradient_trouble(node) and reached:
+            parts.append(alert("In the backward pass, this op turns finite gradients into NaN or infinity."))
+        parts += [frame_html(node.source), self._turn()]
+        if derivation is not None:
+            parts.append(self._chain_rule(derivation))
+        elif reached:
+            parts += [self._value(value) for value in node.outputs[:_MOST_RESULTS] if value.dtype is not None]
+        if node.tensors:
+            parts += [heading("Operands"), self._operands()]
+        if len(node.stack) > 1:
+            parts += [heading("Call stack"), stack_html(node)]
+        return "".join(parts)
+
+    def _has_run(self, node: Node) -> bool:
+        timeline, step = self.browsing.timeline, self.browsing.step
+        return timeline is None or step is None or timeline.has_run(node, step)
+
+    def _turn(self) -> str:
+        member = self.browsing.member()
+        if member is None or member.parent is None:
+            return ""
+        members = member.parent.children
+        return (
             '<div class="nbkit-turn"><button data-do="earlier" aria-label="Earlier repeat">‹</button> '
-            f'<button data-do="later" aria-label="Later repeat">›</button> {escape(turn)}</div>'
+            '<button data-do="later" aria-label="Later repeat">›</button> '
+            f"repeat {members.index(member) + 1:,} of {len(members):,}</div>"
         )
-    for value in seen.outputs[:_MOST_RESULTS] if reached else ():
-        if value.dtype is not None:
-            parts.append(_value_and_gradient(outline, seen, value, gradients))
-    if seen.inputs:
-        parts.append(f"<h5>Operands</h5>{_operands(seen)}")
-    # A module's parameters have no box to click.
-    for original, value in zip(node.inputs[:_MOST_OPERANDS], seen.inputs):
-        if original in outline.tucked and not seen.deferred and _is_quick(outline.trace.tensor(value)):
-            inside = _value_and_gradient(outline, seen, value, gradients)
-            parts.append(
-                f"<details><summary>{escape(labels.short_name(node, value))}</summary>{inside}</details>"
-            )
-    if len(node.stack) > 1:
-        parts.append(f"<h5>Call stack</h5>{stack_html(node)}")
-    return "".join(parts)
+
+    def _name(self, value: Value) -> str:
+        return labels.short_name(self.node, value) if value.name else self.outline.address[value]
+
+    def _link(self, words: str, node: Node) -> str:
+        return link(words, self.outline.program.nodes.index(node))
+
+    # The forward pass.
+
+    def _value(self, value: Value) -> str:
+        outline = self.outline
+        tensor = outline.trace.tensor(value)
+        is_now = tensor is not None and value.live is not None and not outline.replayed
+        parts = [heading("Value, as it is now" if is_now else "Value")]
+        parts.append(f"<div>{escape(type_text(outline.trace.typed(value)))}</div>")
+        if tensor is not None:
+            parts.append(tensor_html(tensor, style.ACCENT))
+        elif outline.replayed:
+            parts.append(note("Too large to keep."))
+        else:
+            missing = "Not computed" if self.node.deferred or self.node.op == "placeholder" else "Not kept"
+            parts.append(note(f"{missing}. Step through a trial to see it."))
+        return "".join(parts) + self._gradient(value)
+
+    def _gradient(self, value: Value) -> str:
+        timeline, step = self.browsing.timeline, self.browsing.step
+        gradient, title, paths = self.outline.trace.gradient(value), "Gradient", ""
+        if timeline is not None and step is not None:
+            if (gathered := timeline.gathered(self.node, value, step)) is None:
+                return ""
+            if gathered.paths:
+                last = gathered.paths[-1]
+                paths = grid(self._sum(last))
+                if last is not timeline.trial.chain.arrivals[value][-1]:
+                    gradient, title = last.total, "Gradient so far"
+        return "" if gradient is None else heading(title) + tensor_html(gradient, style.GRADIENT) + paths
+
+    def _operands(self) -> str:
+        outline, operands = self.outline, self.node.tensors
+        sources = {value: source for source, value in outline.sources[self.node]}
+        rows = []
+        for value in operands[:_MOST_OPERANDS]:
+            source = sources.get(value)
+            contents = brief(outline.trace.tensor(value)) if source is None or self._has_run(source) else ""
+            if source is not None and value not in source.outputs:
+                contents = f"as `{source.op}` left it"
+            elif contents and outline.is_read_now(value):
+                contents = f"now {contents}"
+            name = self._name(value)
+            kind = note(type_text(outline.trace.typed(value)))
+            rows.append((escape(name) if source is None else self._link(name, source), escape(contents) + kind))
+        more = len(operands) - _MOST_OPERANDS
+        return grid(rows) + (note(f"and {more:,} more") if more > 0 else "")
+
+    # The backward pass.
+
+    def _chain_rule(self, step: Derivation) -> str:
+        parts = [heading("Gradient that comes in")]
+        for value, gradient in list(step.incoming.items())[:_MOST_RESULTS]:
+            if len(self.node.outputs) > 1:
+                parts.append(note(f"of {self._name(value)}"))
+            parts.append(note("Too large to keep.") if gradient is None else tensor_html(gradient, style.GRADIENT))
+        if not step.incoming:
+            parts.append(note("That of the whole tensor, of which this op wrote a part."))
+        for path in list(step.paths.values())[:_MOST_OPERANDS]:
+            parts += [f'<h5>Back to <span class="nbkit-name">{escape(self._name(path.to))}</span></h5>']
+            parts.append(grid([*self._product(path), *self._sum(path)]))
+        return "".join(parts)
+
+    def _product(self, path: Path) -> list[tuple[str, str]]:
+        passed = escape(brief(path.gradient)) or "too large to show"
+        if path.local is None or path.gradient is None:
+            return [("passed back", passed)]
+        (incoming,) = path.through.incoming.values()
+        assert incoming is not None
+        slopes, sign = _slopes(path.local, incoming, path.gradient)
+        if incoming.numel() == 1 and path.gradient.numel() == 1:
+            passed = f"{escape(brief(incoming))} × {slopes} = {passed}"
+        elif sign:
+            passed = f"{passed}{note(f'incoming {sign} local')}"
+        return [("local derivative", slopes), ("passed back", passed)]
+
+    def _sum(self, path: Path) -> list[tuple[str, str]]:
+        """Where paths join, each share that has come, and their sum."""
+        assert self.browsing.timeline is not None
+        rows = []
+        come, total = path.so_far, path.total
+        if len(path.joined) > 1:
+            if len(come) > _MOST_PATHS:
+                rows.append(("", f"{text.count(len(come) - _MOST_PATHS, 'earlier path')}"))
+            for share in come[-_MOST_PATHS:]:
+                through = share.through.node
+                name = self._name(through.outputs[0]) if through.name else through.op
+                sign = "" if share is come[0] else "+ "
+                rows.append((f"{sign}by {self._link(name, through)}", escape(brief(share.gradient))))
+            waiting = len(path.joined) - len(come)
+            later = note(f"{text.count(waiting, 'path')} to come") if waiting else ""
+            rows.append(("sum", f"<b>{escape(brief(total))}</b>{later}"))
+        held = self.browsing.timeline.trial.chain.held[path.through.backward].get(path.to)
+        if held is not None and total is not None and path is path.joined[-1]:
+            rows.append(("+ from before", escape(brief(held))))
+            rows.append((escape(f"{self._name(path.to)}.grad"), f"<b>{escape(brief(held + total))}</b>"))
+        return rows
 
 
-def _is_quick(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and tensor.numel() <= _QUICK
-
-
-def _value_and_gradient(outline: Outline, node: Node, value: Value, gradients: bool) -> str:
-    gradient = outline.trace.gradient(value) if gradients else None
-    more = "" if gradient is None else f"<h5>Gradient</h5>{_tensor(gradient, style.GRADIENT)}"
-    return _result(outline, node, value) + more
-
-
-def _result(outline: Outline, node: Node, value: Value) -> str:
-    tensor = outline.trace.tensor(value)
-    is_now = tensor is not None and value.live is not None and not outline.replayed
-    heading = f"<h5>Value{', as it is now' if is_now else ''}</h5><div>{escape(type_text(value))}</div>"
-    if tensor is not None:
-        return heading + _tensor(tensor, "#2f7de1")
-    if outline.replayed:
-        return heading + _note("Too large to keep.")
-    missing = "Not computed" if node.deferred or node.op == "placeholder" else "Not kept"
-    return heading + _note(f"{missing}. Step through a trial to see it.")
-
-
-def _tensor(tensor: torch.Tensor, colour: str) -> str:
-    if not text.is_readable(tensor):
-        return _note("This kind of tensor has no summary.")
-    if contents := text.numbers(tensor):
-        return f"<pre>{escape(contents)}</pre>"
-    numbers = explorer_charts.real_numbers(tensor)
-    finite = numbers[numbers.isfinite()]
-    facts = {"showing": "magnitudes"} if tensor.is_complex() else {}
-    if finite.numel():
-        facts["mean ± std"] = f"{finite.mean():.4g} ± {finite.std(correction=0):.4g}"
-        facts["range"] = f"{finite.min():.4g} to {finite.max():.4g}"
-    for name, found in (("zeros", numbers == 0), ("NaN", numbers.isnan()), ("infinite", numbers.isinf())):
-        if count := int(found.sum()):
-            facts[name] = f"{count:,} of {numbers.numel():,}"
-    return _facts(facts.items()) + explorer_charts.chart(numbers, colour)
-
-
-def _operands(node: Node) -> str:
-    shown = node.inputs[:_MOST_OPERANDS]
-    rows = [
-        (labels.short_name(node, value) if value.name else f"operand {number}", type_text(value))
-        for number, value in enumerate(shown, 1)
-    ]
-    more = len(node.inputs) - len(shown)
-    return _facts(rows) + (_note(f"and {more:,} more") if more else "")
-
-
-def _facts(facts: Iterable[tuple[str, str]]) -> str:
-    cells = (f'<span class="nbkit-where">{escape(k)}</span><span>{escape(v)}</span>' for k, v in facts)
-    return f'<div class="nbkit-facts">{"".join(cells)}</div>'
-
-
-def _note(words: str) -> str:
-    return f'<div class="nbkit-where">{escape(words)}</div>'
-
-
-def _alert(words: str | None) -> str:
-    return f'<pre class="nbkit-alert">{escape(words)}</pre>' if words else ""
+def _slopes(jacobian: torch.Tensor, incoming: torch.Tensor, outgoing: torch.Tensor) -> tuple[str, str]:
+    """A Jacobian in its shortest form, and the operator that applies it to the incoming gradient."""
+    off_diagonal = ~torch.eye(*jacobian.shape, dtype=torch.bool, device=jacobian.device)
+    if incoming.numel() == 1:
+        return escape(text.numbers(jacobian.reshape(outgoing.shape), jacobian.numel()) or ""), "×"
+    if incoming.shape == outgoing.shape and not jacobian[off_diagonal].any():
+        slopes = jacobian.diagonal().reshape(outgoing.shape)
+        return escape(text.numbers(slopes, slopes.numel()) or ""), "×"
+    if jacobian.numel() > _MOST_IN_A_MATRIX:
+        return tensor_html(jacobian, style.ACCENT), "@"
+    rows = ("".join(f"<td>{number + 0:.3g}</td>" for number in row) for row in jacobian.tolist())
+    return f'<table class="nbkit-matrix"><tr>{"</tr><tr>".join(rows)}</tr></table>', "@"

@@ -5,41 +5,37 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from nbkit.api.graph import Graph
-from nbkit.draw import dot
+from nbkit.api.drawing import Drawing
+from nbkit.api.steps import stepped
+from nbkit.draw import dot, text
 from nbkit.draw.folding import Folds
 from nbkit.draw.groups import Group
-from nbkit.draw.options import Options
 from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, render
 from nbkit.draw.view import View, can_open, fitted
-from nbkit.graph.node import Kind, Node
-from nbkit.notebook import explorer_details
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.notebook.explorer_timeline import Moment, Timeline, changed_since_recorded, first_recorded_nan
 
 
 class Browsing:
-    def __init__(self, graph: Graph, feed: Mapping[str, Any]) -> None:
-        self.graph, self.feed = graph, feed
-        self.outline = Outline(graph._program, graph._trace, graph._marks, Options())
+    def __init__(self, drawing: Drawing, feed: Mapping[str, Any]) -> None:
+        self.drawing, self.feed = drawing, feed
+        self.outline = drawing.outline(drawing.options)
         # The last view that was rendered, with its DOT and its SVG.
         self._drawn: tuple[View, str, str] | None = None
         self.reset()
         if feed:
-            self.step_to(len(graph._program.nodes))
+            self.step_to(len(self._timeline().moments))
 
     # Actions.
 
     def reset(self) -> None:
-        self.outline.trace = self.graph._trace
+        self._show_recording()
         self.view = fitted(self.outline)
         self.selected = next((node for node in self.outline.ops if self.outline.error(node)), None)
         self.toggled: Group | None = None
         self.query, self.matches = "", list[Node]()
         self.status = self.problem = ""
-        # The nodes that a trial steps through, and the current one.
-        self.order = [node for node in self.outline.program.shown if node in self.outline.home]
-        self.step: int | None = None
-        self.stopped_by: Exception | None = None
 
     def activate(self, id: str | None = None) -> None:
         """Fold a frame, unfold a folded box, or select a node; anything else clears the selection."""
@@ -51,9 +47,13 @@ class Browsing:
         self.toggled = group
         self._refold(Folds(self.view.folds.opened ^ {group}, self.view.folds.chosen))
 
+    def go_to(self, position: int) -> None:
+        """Follow a link in the side panel."""
+        self._select(self.outline.program.nodes[position], unfold=True)
+
     def search(self, query: str) -> None:
         """Go to the first match or, for the same query again, to the next."""
-        query = query.strip().lower()
+        query = query.strip()
         again = query == self.query and self.selected in self.matches
         if not again:
             self.query, self.matches = query, _matching(self.outline, query) if query else []
@@ -66,41 +66,76 @@ class Browsing:
 
     def turn(self, by: int) -> None:
         """Select the same op in an earlier or later member of the roll around the selection."""
-        if self.selected is not None and (member := self._member()) and member.parent is not None:
+        if self.selected is not None and (member := self.member()) and member.parent is not None:
             members = member.parent.groups
             other = members[(members.index(member) + by) % len(members)]
             offset = self.outline.position[self.selected] - member.start
             self._select(self.outline.ops[other.start + offset], unfold=False)
 
     def step_to(self, step: int) -> None:
-        if not self.outline.replayed:
-            self._run_trial()
-        if self.order:
-            self.step = max(0, min(step, len(self.order) - 1))
-            node = self.order[self.step]
+        if moments := self._timeline().moments:
+            self.step = max(0, min(step, len(moments) - 1))
+            node = moments[self.step].node
             self._select(node, unfold=bool(self.outline.error(node)))
 
     def step_by(self, by: int) -> None:
         self.step_to(0 if self.step is None else self.step + by)
 
     def run_to_nan(self) -> None:
-        """Stop at the first op with a NaN or a broken gradient; failing that, at the first infinity."""
-        self.step_to(len(self.outline.program.nodes))
-        trace, steps = self.outline.trace, list(enumerate(self.order))
-        nans = [at for at, node in steps if _has_nans(trace.trouble(node)) or trace.gradient_trouble(node)]
-        found = nans or [at for at, node in steps if trace.trouble(node)]
-        if not nans:
-            self.status = "No NaN in this trial." + (" This is its first infinity." if found else "")
-        if found:
-            self.step_to(found[0])
-            self._select(self.order[found[0]], unfold=True)
+        """Go to the op that made the first NaN: in the recording, unless a feed gives a trial its own."""
+        recorded = first_recorded_nan(self.outline.ops, self.drawing.trace)
+        if recorded is not None and (not self.feed or self._starts_spoiled()):
+            self._show_recording()
+            self._refold(self.view.folds)
+            self._select(recorded, unfold=True)
+            self.status = "The first NaN, as it was recorded."
+            return
+        timeline = self._timeline()
+        found = timeline.first_nan()
+        if found is None:
+            found = timeline.first_infinity()
+            self.status = "No NaN in this trial." + ("" if found is None else " This is its first infinity.")
+        elif spoiled := self._spoiled_state():
+            self.status = f"{_some(spoiled)} held NaN before this trial began. `%why` looks for the cause."
+        self.step_to(len(timeline.moments) if found is None else found)
+        if found is not None:
+            self._select(timeline.moments[found].node, unfold=True)
 
     # Their parts.
 
-    def _run_trial(self) -> None:
-        self.outline.trace, self.stopped_by = self.graph._stepped(self.feed)
-        self.order = [node for node in self.outline.trace.ran if node in self.outline.home]
-        self._refold(self.view.folds)
+    def _show_recording(self) -> None:
+        self.outline.trace, self.outline.held = self.drawing.trace, {}
+        self.timeline: Timeline | None = None
+        self.step: int | None = None
+        # How the trial's start differs from the recording's.
+        self.notice = ""
+
+    def _timeline(self) -> Timeline:
+        """The trial is made when it is first needed."""
+        if self.timeline is None:
+            trial = stepped(self.drawing.replayer, self.feed)
+            self.timeline = Timeline(self.outline, trial)
+            passes = list(trial.chain.held.values())
+            self.outline.trace = trial.trace
+            self.outline.held = {
+                value: held.get(value)
+                for backward, held in trial.chain.held.items()
+                for step in trial.chain.passes[backward].values()
+                for value in step.paths
+            }
+            changed = [v for v in changed_since_recorded(self.outline.program) if v.name not in self.feed]
+            self.notice = _notice(changed, list(passes[0]) if passes else [])
+            self._refold(self.view.folds)
+        return self.timeline
+
+    def _starts_spoiled(self) -> bool:
+        self._timeline()
+        return bool(self._spoiled_state())
+
+    def _spoiled_state(self) -> list[Value]:
+        program = self.outline.program
+        state = [node.result for node in program.nodes if node.kind is Kind.INPUT]
+        return [v for v in state if program.is_state(v) and self.outline.trace.trouble(v).nans]
 
     def _select(self, node: Node, unfold: bool) -> None:
         self.selected = node
@@ -112,11 +147,16 @@ class Browsing:
     def _refold(self, folds: Folds) -> None:
         self.view = View(self.outline, folds)
 
-    def _member(self) -> Group | None:
+    # What to show.
+
+    @property
+    def moment(self) -> Moment | None:
+        return None if self.timeline is None or self.step is None else self.timeline.moments[self.step]
+
+    def member(self) -> Group | None:
+        """The pass or block around the selection."""
         around = self.outline.home[self.selected].outward() if self.selected in self.outline.position else ()
         return next((group for group in around if group.parent and group.parent.kind == "roll"), None)
-
-    # What to show.
 
     def picture(self) -> str:
         if self._drawn is None or self._drawn[0] is not self.view:
@@ -131,85 +171,25 @@ class Browsing:
             self._drawn = (self.view, source, svg)
         return self._drawn[2]
 
-    def scene(self) -> dict[str, Any]:
-        """Everything but the picture. A toggle and a problem are told once."""
-        view = self.view
-        selected = [view.box_of[self.selected].id] if self.selected in view.box_of and self.selected else []
-        toggled = [id for id, group in view.groups.items() if group is self.toggled]
-        matches = dict.fromkeys(view.box_of[node].id for node in self.matches if node in view.box_of)
-        at_end = self.step == len(self.order) - 1
-        problem = self.problem or (str(self.stopped_by) if at_end and self.stopped_by else "")
-        self.toggled, self.problem = None, ""
-        return {
-            "focus": next(iter(toggled + selected), None),
-            "classes": {"selected": selected, "match": [*matches], **self._lineage(), **self._progress()},
-            "details": self._details(problem),
-            "status": self.status,
-            "step": self.step,
-            "steps": len(self.order),
-            "at_end": at_end,
-        }
 
-    def _details(self, problem: str) -> str:
-        if self.selected is None:
-            return explorer_details.help_html(problem)
-        waiting, no_gradient = self._not_yet([self.selected])
-        member = self._member()
-        turn = ""
-        if member is not None and member.parent is not None:
-            members = member.parent.children
-            turn = f"repeat {members.index(member) + 1:,} of {len(members):,}"
-        return explorer_details.node_html(
-            self.outline, self.selected, problem, turn, not waiting, not no_gradient
-        )
-
-    def _lineage(self) -> dict[str, list[str]]:
-        """The selection's ancestors light up, and the rest fades. A trial has its own fading."""
-        if self.selected is None:
-            return {"ancestor": [], "unrelated": []}
-        ancestors = {self.selected}
-        for source, target, _ in reversed(self.outline.links):
-            if target in ancestors:
-                ancestors.add(source)
-        boxes = {self.view.box_of.get(node) for node in ancestors}
-        lit = {box.id: box in boxes for box in self.view.boxes}
-        lit |= {arrow.id: arrow.tail in boxes and arrow.head in boxes for arrow in self.view.arrows}
-        return {
-            "ancestor": [id for id, is_lit in lit.items() if is_lit],
-            "unrelated": [id for id, is_lit in lit.items() if not is_lit and self.step is None],
-        }
-
-    def _progress(self) -> dict[str, list[str]]:
-        waiting, no_gradient = self._not_yet([box.nodes[-1] for box in self.view.boxes])
-        return {
-            "waiting": [
-                box.id for box in self.view.boxes if box.nodes[-1] in waiting and not self._failed(box.nodes)
-            ],
-            "no-gradient": [box.id for box in self.view.boxes if box.nodes[-1] in no_gradient],
-        }
-
-    def _failed(self, nodes: list[Node]) -> bool:
-        return (
-            self.step is not None
-            and self.order[self.step] in nodes
-            and bool(self.outline.error(self.order[self.step]))
-        )
-
-    def _not_yet(self, nodes: list[Node]) -> tuple[set[Node], set[Node]]:
-        """Which of these the trial has not reached, and which no backward pass has yet come after."""
-        if self.step is None:
-            return set(), set()
-        done = self.order[: self.step + 1]
-        backward = max((at for at, node in enumerate(done) if node.kind is Kind.BACKWARD), default=0)
-        return set(nodes).difference(done), set(nodes).difference(done[:backward])
+def _notice(changed: list[Value], holding: list[Value]) -> str:
+    sentences = []
+    if changed:
+        what = "weights" if any(value.is_weight for value in changed) else "inputs"
+        sentences.append(f"This trial uses other {what} than the recording did: {_some(changed)} changed since.")
+    if holding:
+        sentences.append(f"The backward pass adds to the gradient that {_some(holding)} held before this trial.")
+    return " ".join(sentences)
 
 
-def _has_nans(trouble: Any) -> bool:
-    return bool(trouble and trouble.nans)
+def _some(values: list[Value]) -> str:
+    first = f"`{values[0].name}`" if values[0].name else "an unnamed tensor"
+    return first if len(values) == 1 else f"{first} and {text.count(len(values) - 1, 'other')}"
 
 
 def _matching(outline: Outline, query: str) -> list[Node]:
     """Nodes with just that name come first, then those whose name, op or module holds the query."""
+    query = query.lower()
     nodes = [node for node in outline.program.shown if node in outline.home]
     exact = [node for node in nodes if (node.name or "").lower() == query]
 

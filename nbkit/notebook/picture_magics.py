@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from IPython.core import magic
@@ -11,34 +10,26 @@ from IPython.core.magic_arguments import argument, magic_arguments
 
 import nbkit
 from nbkit.api import workspaces
-from nbkit.graph.node import Node
+from nbkit.graph.backward import with_backward
 from nbkit.notebook.magics import NAMES, evaluate, parse, split_feeds
 from nbkit.record import modes
 
 _OPTIONS = ("depth", "module", "direction", "parameters", "backward")
 
 
-class _Drawn(nbkit.Graph):
-    """A graph that displays with these options, and shows where the last replay failed."""
+def _marked(graph: nbkit.Graph) -> nbkit.Graph:
+    """The graph, which now shows where the last replay failed."""
+    last = workspaces.current()._incidents.replay
+    graph._drawing.failed = last.report.node if last and last.report else None
+    return graph
 
-    def __init__(self, graph: nbkit.Graph, **options: Any) -> None:
-        from nbkit.draw import Failed
 
-        super().__init__(graph._program, graph._trace)
-        self._options = options
-        with modes.paused():
-            marks: dict[Node, str] = dict(graph._marks)
-        last = workspaces.current()._incidents.replay
-        report = last and last.report
-        if report and report.node in graph.nodes:
-            marks[report.node] = Failed("in the last replay")
-        self._marks: Mapping[Node, str] = marks
-
-    def _repr_mimebundle_(self, **ignored: Any) -> Any:
-        from nbkit import draw
-
-        with modes.paused():
-            return draw.mimebundle(self._program, self._trace, self._marks, **self._options)
+def _with_backward(names: list[str], updates: bool = False) -> nbkit.Graph:
+    graph = nbkit.get_graph(*names)
+    if not names:
+        return graph
+    with modes.paused():
+        return nbkit.Graph(with_backward(nbkit.get_graph()._program, graph._program, updates), graph._trace)
 
 
 @magic.magics_class
@@ -55,11 +46,14 @@ class PictureMagics(magic.Magics):
     @magic.line_magic
     def graph(self, line: str) -> Any:
         """Draw the recording, or what the names depend on."""
+        from nbkit.draw.options import Options
+
         args = parse(self.graph, line)
         options = {name: getattr(args, name) for name in _OPTIONS}
-        graph = nbkit.get_graph(*args.names)
-        drawn = _Drawn(graph.startup if args.startup else graph, **options)
+        graph = _with_backward(args.names, updates=True) if args.backward else nbkit.get_graph(*args.names)
+        drawn = _marked(graph.startup if args.startup else graph)
         try:
+            drawn._drawing.options = Options(**options)
             if args.output is not None:
                 drawn.draw(args.output, **options)
             elif args.depth is not None or args.module is not None:
@@ -78,5 +72,5 @@ class PictureMagics(magic.Magics):
         Add `input=EXPR` to step through a trial on another input, as in `%explore loss x=other`.
         """
         head, feeds = split_feeds(line)
-        graph = nbkit.get_graph(*parse(self.explore, head).names)
-        return _Drawn(graph).explore(evaluate(self.shell, feeds))
+        graph = _with_backward(parse(self.explore, head).names)
+        return _marked(graph).explore(evaluate(self.shell, feeds))

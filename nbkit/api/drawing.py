@@ -1,0 +1,47 @@
+"""A graph's pictures: this gathers what they show beside the program, and `nbkit.draw` does the rest."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import graphviz
+
+from nbkit import draw
+from nbkit.draw.options import Options
+from nbkit.draw.outline import Outline
+from nbkit.explain import mistakes
+from nbkit.explain.history import History
+from nbkit.graph.node import Node
+from nbkit.observe.trace import Trace
+from nbkit.record import modes
+from nbkit.replay.replayer import Replayer
+
+
+class Drawing:
+    def __init__(self, replayer: Replayer, trace: Trace) -> None:
+        self.replayer, self.program, self.trace = replayer, replayer.program, trace
+        # What a magic adds: the options to display with, and where the last replay failed.
+        self.options = Options()
+        self.failed: Node | None = None
+
+    @cached_property
+    def _mistakes(self) -> Mapping[Node, str]:
+        return mistakes.marks(History(self.program, self.trace))
+
+    def outline(self, options: Options) -> Outline:
+        return Outline(self.program, self.trace, self._mistakes, options, self.failed)
+
+    def to_dot(self, **options: Any) -> graphviz.Digraph:
+        with modes.paused():
+            return draw.to_dot(self.outline(Options.of(options)))
+
+    def to_file(self, path: str | os.PathLike[str], **options: Any) -> None:
+        with modes.paused():
+            draw.to_file(self.outline(Options.of(options)), path)
+
+    def mimebundle(self) -> dict[str, str]:
+        with modes.paused():
+            return draw.mimebundle(self.program, lambda: draw.fitted(self.outline(self.options)))
