@@ -229,7 +229,9 @@ def test_a_loop_shows_the_pass_where_a_nan_began(nb):
 
 def test_a_mark_is_drawn_as_text():
     graph = nbkit.trace(torch.relu, torch.zeros(9))
-    svg = embedded(draw.neighbourhood(graph._program, graph._trace, graph.nodes[-1], {graph.nodes[-1]: MARKUP}))
+    svg = embedded(
+        draw.neighbourhood(graph._program, graph._trace, graph.nodes[-1], {graph.nodes[-1]: MARKUP})
+    )
     assert f"? {MARKUP}" in [text.text for text in ElementTree.fromstring(svg).iter(f"{SVG}text")]
 
 

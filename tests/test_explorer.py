@@ -23,7 +23,9 @@ def details(explorer):
 
 def follow(explorer, words):
     """Click a link in the side panel."""
-    explorer._act("go_to", int(re.search(rf'data-to="(\d+)">{re.escape(words)}<', explorer.scene["details"])[1]))
+    explorer._act(
+        "go_to", int(re.search(rf'data-to="(\d+)">{re.escape(words)}<', explorer.scene["details"])[1])
+    )
 
 
 def inspect(tensor):
@@ -204,7 +206,9 @@ def test_operands_show_their_values_and_lead_to_their_nodes(fork):
 
 @pytest.fixture
 def spoiled(nb):
-    nb("model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))\nopt = torch.optim.SGD(model.parameters(), 0.1)")
+    nb(
+        "model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))\nopt = torch.optim.SGD(model.parameters(), 0.1)"
+    )
     nb("x = torch.ones(1, 2)\n%immediate_on\nroot = (model(x) - 99).sqrt()\nloss = root.sum()")
     nb("opt.zero_grad()\nloss.backward()\nopt.step()")
     return nb

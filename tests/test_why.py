@@ -170,7 +170,7 @@ def test_several_mistakes_are_listed_and_marked(nb):
     nb("second = F.binary_cross_entropy_with_logits(out.sigmoid(), torch.ones(3, 1))")
     assert str(nb("%why")).splitlines()[-1] == "Also: sigmoid applied twice, at In[4], line 1."
     assert nb("%why second").node.name == "second"
-    found = nbkit.get_graph()._marks
+    found = nbkit.get_graph()._drawing.mistakes
     assert list(found.values()) == ["broadcasts to every pair", "sigmoid applied twice"]
 
 

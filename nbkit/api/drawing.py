@@ -12,8 +12,8 @@ import graphviz
 from nbkit import draw
 from nbkit.draw.options import Options
 from nbkit.draw.outline import Outline
-from nbkit.explain import mistakes
 from nbkit.explain.history import History
+from nbkit.explain.mistakes import marks
 from nbkit.graph.node import Node
 from nbkit.observe.trace import Trace
 from nbkit.record import modes
@@ -28,11 +28,11 @@ class Drawing:
         self.failed: Node | None = None
 
     @cached_property
-    def _mistakes(self) -> Mapping[Node, str]:
-        return mistakes.marks(History(self.program, self.trace))
+    def mistakes(self) -> Mapping[Node, str]:
+        return marks(History(self.program, self.trace))
 
     def outline(self, options: Options) -> Outline:
-        return Outline(self.program, self.trace, self._mistakes, options, self.failed)
+        return Outline(self.program, self.trace, self.mistakes, options, self.failed)
 
     def to_dot(self, **options: Any) -> graphviz.Digraph:
         with modes.paused():

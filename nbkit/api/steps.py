@@ -67,9 +67,7 @@ class Step:
         return f"<Step {call}{f': {result}' if result else ''} at {node.source}>"
 
 
-def steps_of(
-    program: Program, trace: Trace, error: Exception | None, chain: ChainRule
-) -> list[Step]:
+def steps_of(program: Program, trace: Trace, error: Exception | None, chain: ChainRule) -> list[Step]:
     shown = set(program.shown)
     last = next(reversed(trace.ran), None)
     return [

@@ -31,7 +31,14 @@ class Link(NamedTuple):
 class Outline:
     """Made once for a program, in linear time. Any number of views can then fold it."""
 
-    def __init__(self, program: Program, trace: Trace, marks: Mapping[Node, str], options: Options, failed: Node | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        trace: Trace,
+        marks: Mapping[Node, str],
+        options: Options,
+        failed: Node | None = None,
+    ) -> None:
         self.program, self.trace, self.marks, self.options = program, trace, marks, options
         # Where the last replay failed, which leaves the node itself as it was.
         self.failed = failed
@@ -72,7 +79,9 @@ class Outline:
         return self.trace.as_run(node) if self.replayed else node
 
     def error(self, node: Node) -> str | None:
-        return self.trace.error(node) or ("in the last replay" if node is self.failed and not self.replayed else None)
+        return self.trace.error(node) or (
+            "in the last replay" if node is self.failed and not self.replayed else None
+        )
 
     def is_read_now(self, value: Value) -> bool:
         """State is shown as it is now, which after an update is not what the ops beside it were given."""

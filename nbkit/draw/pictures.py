@@ -72,7 +72,9 @@ def rendered(view: View, *formats: str, dpi: int | None = None) -> tuple[View, l
     try:
         return attempt(view)
     except TooSlow as error:
-        coarse = fitted(view.outline.with_options(replace(view.outline.options, depth=None, parameters=False)))
+        coarse = fitted(
+            view.outline.with_options(replace(view.outline.options, depth=None, parameters=False))
+        )
         if len(coarse.boxes) >= len(view.boxes):
             raise
         return attempt(coarse, f"{error} This is a coarser picture.")

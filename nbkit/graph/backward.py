@@ -29,7 +29,9 @@ def with_backward(whole: Program, part: Program, updates: bool = False) -> Progr
         part = prune(whole, [*targets, *backward.inputs]).but(targets=tuple(targets))
 
     gradients = {memory for memory in backward.writes if memory < HOOKS}
-    previous = max((p for p in passes if p < at and gradients.intersection(whole.nodes[p].writes)), default=-1)
+    previous = max(
+        (p for p in passes if p < at and gradients.intersection(whole.nodes[p].writes)), default=-1
+    )
     before = whole.nodes[previous + 1 : at]
     after = _until_next_pass(whole.nodes[at + 1 :]) if updates else []
     roots = {backward, *(node for node in after if any(-abs(m) in gradients for m in node.writes))}

@@ -53,7 +53,9 @@ class Explorer(anywidget.AnyWidget):
         with contextlib.suppress(RuntimeError):
             loop = asyncio.get_running_loop()
             # A message can come on another thread while a cell trains. A trial then would undo that work.
-            self.on_msg(lambda _, sent, __: loop.call_soon_threadsafe(self._act, sent["action"], sent["argument"]))
+            self.on_msg(
+                lambda _, sent, __: loop.call_soon_threadsafe(self._act, sent["action"], sent["argument"])
+            )
 
     def _act(self, action: str, argument: Any = None) -> None:
         if action not in _ACTIONS:
@@ -86,8 +88,12 @@ class Explorer(anywidget.AnyWidget):
             still = mimebundle(browsing.outline.program, lambda: browsing.view)
         if "text/html" in still:
             fed = ", ".join(f"`{name}`" for name in browsing.feed)
-            notice = f"This is a trial with another {fed}. {browsing.notice}" if browsing.timeline and fed else ""
-            still["text/html"] = _STILL.format(name=self.still, notice=escape(notice), picture=still["text/html"])
+            notice = (
+                f"This is a trial with another {fed}. {browsing.notice}" if browsing.timeline and fed else ""
+            )
+            still["text/html"] = _STILL.format(
+                name=self.still, notice=escape(notice), picture=still["text/html"]
+            )
             still["text/plain"] = "\n".join(still["text/plain"].splitlines()[:20])
         for kind in ("image/png", "text/html"):
             if sum(map(len, still.values())) > _STILL_BYTES:
@@ -97,4 +103,6 @@ class Explorer(anywidget.AnyWidget):
         display(still, raw=True)
 
     def __repr__(self) -> str:
-        return f"<Explorer of {len(self._browsing.outline.program.shown):,} nodes; it needs a running notebook>"
+        return (
+            f"<Explorer of {len(self._browsing.outline.program.shown):,} nodes; it needs a running notebook>"
+        )

@@ -53,7 +53,9 @@ class Details:
         parts = [f"<h4>{'Back through ' if derivation else ''}{escape(headline)}</h4>"]
         if node.scope is not None:
             parts.append(note(f"in {node.module} ({node.scope.module.kind})"))
-        parts.append(alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason))
+        parts.append(
+            alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason)
+        )
         if outline.trace.gradient_trouble(node) and reached:
             parts.append(alert("In the backward pass, this op turns finite gradients into NaN or infinity."))
         parts += [frame_html(node.source), self._turn()]
@@ -131,7 +133,9 @@ class Details:
                 contents = f"now {contents}"
             name = self._name(value)
             kind = note(type_text(outline.trace.typed(value)))
-            rows.append((escape(name) if source is None else self._link(name, source), escape(contents) + kind))
+            rows.append(
+                (escape(name) if source is None else self._link(name, source), escape(contents) + kind)
+            )
         more = len(operands) - _MOST_OPERANDS
         return grid(rows) + (note(f"and {more:,} more") if more > 0 else "")
 
@@ -142,7 +146,9 @@ class Details:
         for value, gradient in list(step.incoming.items())[:_MOST_RESULTS]:
             if len(self.node.outputs) > 1:
                 parts.append(note(f"of {self._name(value)}"))
-            parts.append(note("Too large to keep.") if gradient is None else tensor_html(gradient, style.GRADIENT))
+            parts.append(
+                note("Too large to keep.") if gradient is None else tensor_html(gradient, style.GRADIENT)
+            )
         if not step.incoming:
             parts.append(note("That of the whole tensor, of which this op wrote a part."))
         for path in list(step.paths.values())[:_MOST_OPERANDS]:

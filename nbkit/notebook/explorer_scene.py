@@ -44,7 +44,9 @@ def _lineage(browsing: Browsing) -> Classes:
     classes: Classes = {"ancestor": [], "unrelated": [], "flowing": []}
     if moment is not None and moment.derivation is not None and moment.node is browsing.selected:
         for arrow, values in view.arrows.items():
-            if arrow.head is view.box_of[moment.node] and not moment.derivation.paths.keys().isdisjoint(values):
+            if arrow.head is view.box_of[moment.node] and not moment.derivation.paths.keys().isdisjoint(
+                values
+            ):
                 classes["flowing"].append(arrow.id)
     elif browsing.selected in view.box_of:
         ancestors = {browsing.selected}

@@ -176,9 +176,13 @@ def _notice(changed: list[Value], holding: list[Value]) -> str:
     sentences = []
     if changed:
         what = "weights" if any(value.is_weight for value in changed) else "inputs"
-        sentences.append(f"This trial uses other {what} than the recording did: {_some(changed)} changed since.")
+        sentences.append(
+            f"This trial uses other {what} than the recording did: {_some(changed)} changed since."
+        )
     if holding:
-        sentences.append(f"The backward pass adds to the gradient that {_some(holding)} held before this trial.")
+        sentences.append(
+            f"The backward pass adds to the gradient that {_some(holding)} held before this trial."
+        )
     return " ".join(sentences)
 
 
