@@ -68,6 +68,13 @@ class Lab:
         page.route(lambda url: url.startswith("http") and not url.startswith(self.url), self._refuse)
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.goto(f"{self.url}lab/workspaces/{secrets.token_hex(4)}/tree/{name}.ipynb?token={self.token}")
+        return self._when_ready(page)
+
+    def reload(self, page):
+        page.reload()
+        self._when_ready(page)
+
+    def _when_ready(self, page):
         page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel")
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.info.then(() => {})")
         page.evaluate("jupyterapp.shell.collapseLeft()")

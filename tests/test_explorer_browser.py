@@ -26,8 +26,11 @@ odd = nbkit.feed("{MARKUP}", torch.ones(8))
 logs = x.log()  # {MARKUP}
 hidden = block(logs)
 loss = (hidden * odd).sum()
+wave = logs
+for _ in range(9):
+    wave = wave.sin().cos()
 loss.backward()""",
-    "%explore x=x - 0.5",
+    "%explore x=torch.rand(6, 8) - 0.5",
     "%graph",
     "from nbkit.notebook.toolbar import toolbar\ntoolbar()",
     "print(nbkit.get_mode())",
@@ -122,11 +125,143 @@ def test_values_appear_as_a_trial_plays(page):
     expect(details(page).locator("h4")).to_have_text("logs = log(x)")
     expect(value).to_be_hidden()
     page.get_by_role("button", name="Play", exact=True).click()
-    expect(details(page).locator("h4")).to_have_text("loss.backward()")
+    expect(page.locator(".nbkit-count")).to_contain_text("backward")
     expect(value).to_be_visible()
     expect(page.get_by_role("button", name="Play", exact=True)).to_be_visible()
     page.get_by_role("slider").fill("0")
     expect(value).to_be_hidden()
+
+
+def notebook_state(page):
+    return page.evaluate("""() => {
+        const { content } = jupyterapp.shell.currentWidget;
+        const cells = content.widgets.map(({ model }) => [model.type, model.sharedModel.source, model.executionCount]);
+        return [content.activeCellIndex, cells];
+    }""")
+
+
+def show_the_loop(page):
+    search = page.locator(".nbkit-viewer [type=search]")
+    search.fill("cos")
+    search.press("Enter")
+    expect(details(page)).to_contain_text("repeat 1 of 9")
+
+
+def test_no_control_lets_stray_keys_edit_the_notebook(page):
+    show_the_loop(page)
+    before = notebook_state(page)
+    controls = page.locator(".nbkit-viewer :is(button, input, [tabindex])")
+    assert controls.count() > 15
+    for control in controls.all():
+        control.focus()
+        for key in ("x", "d", "d", "a", "b", "m", "1", "z", "j", "Control+Shift+ArrowUp", "Shift+M"):
+            page.keyboard.press(key)
+        expect(control).to_be_focused()
+    # Between the controls too.
+    for place in (".nbkit-count", ".nbkit-details h4"):
+        page.locator(place).click()
+        page.keyboard.type("xdd")
+    assert notebook_state(page) == before
+
+
+def test_saving_gets_through(lab, page):
+    page.evaluate("jupyterapp.shell.currentWidget.model.dirty = true")
+    page.locator(".nbkit-canvas").click(position={"x": 5, "y": 5})
+    page.keyboard.press("Control+s")
+    page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
+
+
+def test_the_focus_stays_inside_when_the_panel_is_replaced(page):
+    show_the_loop(page)
+    page.get_by_label("Later repeat").click()
+    expect(details(page)).to_contain_text("repeat 2 of 9")
+    page.keyboard.press("Enter")
+    expect(details(page)).to_contain_text("repeat 3 of 9")
+    details(page).locator(".nbkit-link").first.click()
+    expect(details(page).locator("h4")).to_contain_text("sin")
+    expect(details(page)).to_be_focused()
+
+
+def test_the_slider_follows_the_arrows_and_shows_each_step_while_dragged(page):
+    slider = page.get_by_role("slider")
+    slider.focus()
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    expect(page.locator(".nbkit-count")).to_contain_text("4 of")
+    place = slider.bounding_box()
+    page.mouse.move(place["x"] + 20, place["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(place["x"] + place["width"], place["y"] + 5, steps=8)
+    expect(details(page).locator("h4")).to_contain_text("Back through")
+    page.mouse.up()
+
+
+def is_in_sight(page, target):
+    inner, outer = target.bounding_box(), page.locator(".nbkit-canvas").bounding_box()
+    return all(
+        outer[at] <= inner[at] and inner[at] + inner[size] <= outer[at] + outer[size]
+        for at, size in (("x", "width"), ("y", "height"))
+    )
+
+
+def test_fit_stays_readable_and_a_search_zooms_back_in(page):
+    for _ in range(8):
+        page.get_by_label("Zoom out").click()
+    show_the_loop(page)
+    selected = page.locator(".nbkit-selected")
+    assert selected.locator("text").first.bounding_box()["height"] > 10 and is_in_sight(page, selected)
+    page.locator(".nbkit-main").evaluate("main => main.style.height = '240px'")
+    page.get_by_role("button", name="All", exact=True).click()
+    assert all(is_in_sight(page, box) for box in page.locator(".nbkit-canvas .node").all())
+    page.get_by_role("button", name="Fit", exact=True).click()
+    assert selected.locator("text").first.bounding_box()["height"] > 10 and is_in_sight(page, selected)
+    page.locator(".nbkit-main").evaluate("main => main.style.height = ''")
+
+
+def test_the_canvas_can_be_enlarged(page):
+    canvas, main = page.locator(".nbkit-canvas"), page.locator(".nbkit-main")
+    main.evaluate(
+        "main => main.scrollIntoView({ block: 'end' }) ?? main.closest('.jp-WindowedPanel-outer').scrollBy(0, 200)"
+    )
+    before, place = canvas.bounding_box(), main.bounding_box()
+    corner = place["x"] + place["width"] - 4, place["y"] + place["height"] - 4
+    page.mouse.move(*corner)
+    page.mouse.down()
+    page.mouse.move(corner[0], corner[1] + 80)
+    page.mouse.up()
+    assert canvas.bounding_box()["height"] == pytest.approx(before["height"] + 80, abs=2)
+    main.evaluate("main => main.style.height = ''")
+    page.get_by_role("button", name="Enlarge").click()
+    shrink = page.get_by_role("button", name="Shrink")
+    expect(shrink).to_be_visible()
+    assert canvas.bounding_box()["width"] > before["width"] + 100
+    shrink.click()
+    expect(shrink).to_have_count(0)
+
+
+@pytest.mark.parametrize("width", [900, 600])
+def test_a_narrow_window_keeps_the_selection_and_every_control_in_sight(page, width):
+    show_the_loop(page)
+    size = page.viewport_size
+    page.set_viewport_size({**size, "width": width})
+    page.wait_for_function(f"document.querySelector('.nbkit-viewer').getBoundingClientRect().right < {width}")
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert is_in_sight(page, page.locator(".nbkit-selected"))
+    for control in page.locator(".nbkit-bar > *").all():
+        place = control.bounding_box()
+        assert place["x"] + place["width"] <= width
+    page.set_viewport_size(size)
+
+
+def test_faded_boxes_take_the_colours_of_a_dark_theme(lab, page):
+    node(page, "logs = log").click()
+    faded = node(page, "loss = sum")
+    expect(faded).to_have_class(has_class("unrelated"))
+    page.emulate_media(color_scheme="dark")
+    expect(faded.locator("path")).to_have_css("fill", "rgb(17, 17, 17)")
+    expect(faded.locator("text").first).to_have_css("fill", re.compile(r"rgba?\(255, 255, 255"))
+    page.emulate_media(color_scheme="light")
+    page.wait_for_selector("#jupyterlab-splash", state="detached")
 
 
 def test_markup_is_shown_as_text(page):
@@ -160,6 +295,23 @@ def test_an_untrusted_copy_without_the_kernel_shows_still_pictures(lab, page):
         expect(image).to_be_visible()
         assert image.evaluate("image => image.naturalWidth") > 100
     copy.close()
+
+
+def test_a_reload_keeps_it_alive_and_a_restart_leaves_the_still_picture(lab, page):
+    """The last of the tests that share the notebook, since it ends its kernel."""
+    lab.command(page, "docmanager:save")
+    lab.reload(page)
+    page.get_by_role("button", name="Step", exact=True).click()
+    expect(page.locator(".nbkit-count")).to_contain_text("1 of")
+    output = lab.cell(page, 2).locator(".jp-OutputArea")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    for reloads in (False, True):
+        if reloads:
+            lab.reload(page)
+            expect(page.get_by_text("model not found").first).to_be_attached()
+        expect(output.locator("img")).to_be_visible()
+        expect(page.locator(".nbkit-viewer")).to_have_count(0)
+        assert output.inner_text().strip().startswith("Run this cell to explore.")
 
 
 def test_the_stand_alone_page(lab):
