@@ -138,6 +138,8 @@ function render({ model, el }) {
       if (!row) continue;
       row.dataset.final ??= row.textContent;
       row.textContent = scene.gradients[box.dataset.id] ?? row.dataset.final;
+      // Graphviz placed the row by its start, so a longer text would be off centre.
+      row.setAttribute("dx", 2.6 * (row.dataset.final.length - row.textContent.length));
       for (const each of [row, ...others]) each.classList.add("nbkit-gradient");
     }
     viewer.point(scene.focus);

@@ -9,6 +9,7 @@ import torch
 from nbkit.draw import labels, style, text
 from nbkit.draw.source import frame_html, stack_html
 from nbkit.graph.node import Node, Value, type_text
+from nbkit.notebook.explorer_charts import chart, real_numbers
 from nbkit.notebook.explorer_html import alert, brief, facts, grid, heading, link, note, tensor_html
 from nbkit.notebook.explorer_state import Browsing
 from nbkit.observe.chain import Derivation, Path
@@ -151,7 +152,9 @@ class Details:
             )
         if not step.incoming:
             parts.append(note("That of the whole tensor, of which this op wrote a part."))
-        for path in list(step.paths.values())[:_MOST_OPERANDS]:
+        # In the order of the operands, which is not autograd's.
+        operands = [value for value in dict.fromkeys([*self.node.inputs, *step.paths]) if value in step.paths]
+        for path in map(step.paths.__getitem__, operands[:_MOST_OPERANDS]):
             parts += [f'<h5>Back to <span class="nbkit-name">{escape(self._name(path.to))}</span></h5>']
             parts.append(grid([*self._product(path), *self._sum(path)]))
         return "".join(parts)
@@ -197,10 +200,10 @@ def _slopes(jacobian: torch.Tensor, incoming: torch.Tensor, outgoing: torch.Tens
     off_diagonal = ~torch.eye(*jacobian.shape, dtype=torch.bool, device=jacobian.device)
     if incoming.numel() == 1:
         return escape(text.numbers(jacobian.reshape(outgoing.shape), jacobian.numel()) or ""), "×"
-    if incoming.shape == outgoing.shape and not jacobian[off_diagonal].any():
+    if incoming.numel() == outgoing.numel() and not jacobian[off_diagonal].any():
         slopes = jacobian.diagonal().reshape(outgoing.shape)
         return escape(text.numbers(slopes, slopes.numel()) or ""), "×"
     if jacobian.numel() > _MOST_IN_A_MATRIX:
-        return tensor_html(jacobian, style.ACCENT), "@"
+        return chart(real_numbers(jacobian), style.ACCENT), "@"
     rows = ("".join(f"<td>{number + 0:.3g}</td>" for number in row) for row in jacobian.tolist())
     return f'<table class="nbkit-matrix"><tr>{"</tr><tr>".join(rows)}</tr></table>', "@"
