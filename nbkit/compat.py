@@ -165,10 +165,15 @@ def is_seeded_op(func: Any, name: str) -> bool:
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(func, name))
 
 
+def namespace(func: Any) -> str | None:
+    """Such as "aten", for a function of `torch.ops`."""
+    return str(func).partition(".")[0] if isinstance(func, (_Overload, _Packet)) else None
+
+
 def is_own_op(func: Any) -> bool:
     """Whether this is an op of ATen's, or a part of torch's C interface to them."""
     if isinstance(func, (_Overload, _Packet)):
-        return str(func).startswith("aten.")
+        return namespace(func) in ("aten", "profiler")
     # A property's `__get__` is bound to its descriptor.
     descriptor = func.__self__ if isinstance(func, types.MethodWrapperType) else func
     if isinstance(descriptor, property):

@@ -111,6 +111,7 @@ NOT_SAVED = {
     "versions": "only while graph mode computes a value on demand",
     "declared": "only while recording",
     "reason": "a node that has one is refused",
+    "sends": "no function that does is on the allow-list",
 }
 NOT_EXPORTED = {
     **NOT_SAVED,

@@ -174,6 +174,8 @@ class Node:
     returns_first = False
     # It calls the user's Python: a hook, a custom Function, a closure or a transformed function.
     opaque = False
+    # It talks to other processes, which wait for it: pruning keeps it, and no trial runs it.
+    sends = False
     random = False
     # The random streams just before it drew, for trials to draw the same. Graph mode leaves the
     # list empty until the first trial.

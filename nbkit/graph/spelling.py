@@ -9,13 +9,8 @@ import numpy as np
 import torch
 
 from nbkit.graph.node import Built, Kind, Node, Value
+from nbkit.graph.ops import facts
 
-_OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@", "pow": "**",
-    "floordiv": "//", "mod": "%", "gt": ">", "lt": "<", "ge": ">=", "le": "<=", "eq": "==", "ne": "!=",
-    "and": "&", "or": "|", "add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/=",
-}  # fmt: skip
-_REFLECTED = {"rsub": "-", "rdiv": "/", "rtruediv": "/", "rpow": "**", "rmatmul": "@"}
 UNNAMED = "…"
 
 
@@ -56,10 +51,8 @@ def short_text(node: Node, names: Mapping[Value, str]) -> str:
 
     if len(node.args) == 2 and not node.kwargs and node.guard is None:
         left, right = (_argument(arg, names) for arg in node.args)
-        if node.op in _OPERATORS:
-            return f"{left} {_OPERATORS[node.op]} {right}"
-        if node.op in _REFLECTED:
-            return f"{right} {_REFLECTED[node.op]} {left}"
+        if (op := facts(node)).symbol:
+            return f"{right} {op.symbol} {left}" if op.reflected else f"{left} {op.symbol} {right}"
         if node.op == "getitem":
             return f"{left}[{right[1:-1].rstrip(',') if isinstance(node.args[1], tuple) else right}]"
     whole = call_text(node.copy(result=None), names)

@@ -216,7 +216,7 @@ class NodeBuilder:
         if type(node.result) is Value and node.result.live is None:
             if role or (node.kwargs and node.kwargs.get("requires_grad")):
                 self.make_state(result, node.result, role or "leaf")
-            if not node.args or not node.inputs:
+            if not node.inputs:
                 self._pin_device(node)
         if node.result is not None or node.writes or result is None:
             self.append(node)
