@@ -37,6 +37,8 @@ without_overrides = torch._C.DisableTorchFunction
 next_sequence = torch._C._autograd._get_sequence_nr
 is_profiling = torch._C._autograd._profiler_enabled
 let_profiler_see = torch._C._autograd._enable_record_function
+# One vector of all the elements of some tensors, made in a single call.
+flatten_all = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
 make_wrapper = torch.Tensor._make_wrapper_subclass
 mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
