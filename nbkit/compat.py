@@ -255,6 +255,13 @@ def transform_entries() -> list[tuple[Any, str, str]]:
     ]
 
 
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def dataset_of(iterator: Any) -> object:
+    return iterator._dataset
+
+
 def seed_entries() -> list[tuple[Any, str]]:
     """Where `torch.manual_seed` can be caught; the inner name also serves `from torch import ...`."""
     if hasattr(torch.random, "_manual_seed_impl"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import torch
 from nbkit.api import workspaces
 from nbkit.api.steps import Step, stepped, steps_of
 from nbkit.api.targets import Target, pruned
+from nbkit.api.training import fit
 from nbkit.api.workspaces import own_work
 from nbkit.explain.report import Incident
 from nbkit.graph import passes, training
@@ -88,6 +89,16 @@ class Graph:
         spoiled = self._replayer.spoiled
         incidents.replay = spoiled and Incident(*spoiled)
         return results
+
+    def fit(
+        self, batches: Iterable[object], epochs: int = 1, fetch: str | Sequence[str] | None = None
+    ) -> Any:
+        """Run on each batch, with a progress bar. Returns what is fetched, stacked, one row a step.
+
+        A batch is a dict by name, or a tuple as the recorded loop's loader gave it.
+        """
+        __tracebackhide__ = True
+        return fit(self._replayer, batches, epochs, fetch)
 
     def prune(self, *targets: Target) -> Graph:
         """The graph of what these names or tensors depend on. It reads state as it is when it runs."""

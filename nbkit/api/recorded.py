@@ -12,6 +12,7 @@ from nbkit.api import workspaces
 from nbkit.api.graph import Graph
 from nbkit.api.targets import Target, pruned
 from nbkit.api.tracing import record_one_call
+from nbkit.api.training import one_step
 from nbkit.graph.node import Value
 from nbkit.observe.trace import Recorded
 from nbkit.record import modes
@@ -20,8 +21,11 @@ from nbkit.record.deferred import tensors as deferred
 from nbkit.record.recording import Recording
 
 
-def get_graph(*targets: Target, cells: int | Iterable[int] | None = None) -> Graph:
-    """The recording, or the part that `cells` made, pruned to `targets` if there are any."""
+def get_graph(*targets: Target, cells: int | Iterable[int] | None = None, step: int | None = None) -> Graph:
+    """The recording, or the part that `cells` made, pruned to `targets` if there are any.
+
+    With `step`, one training step of the latest loop: -1 is the last. It keeps its updates, and the targets too.
+    """
     numbers = None if cells is None else [cells] if isinstance(cells, int) else list(cells)
     if numbers is not None and not (numbers and all(type(number) is int for number in numbers)):
         raise TypeError(
@@ -30,6 +34,8 @@ def get_graph(*targets: Target, cells: int | Iterable[int] | None = None) -> Gra
     with modes.paused():
         workspaces.read_variables()
         recording = workspaces.recording_of()
+        if step is not None:
+            return Graph(one_step(step, targets, numbers), recording.trace)
         also = [v for target in targets if numbers is None and (v := _recorded(recording, target))]
         program = recording.program(numbers, also)
         return Graph(pruned(program, targets) if targets else program, recording.trace)

@@ -15,6 +15,7 @@ from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Scope
+from nbkit.graph.step import LoopStep
 
 _LISTED = 12
 
@@ -42,6 +43,8 @@ class Program:
     signature: tuple[Any, Any] | None = None
     # Values that stand for several since `merge_repeats`, so that feeding one would feed them all.
     merged: frozenset[Value] = frozenset()
+    # Set if this is one step of a training loop.
+    step: LoopStep | None = None
 
     def but(self, **changes: Any) -> Program:
         return dataclasses.replace(self, **changes)

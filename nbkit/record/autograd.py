@@ -57,6 +57,7 @@ class Autograd:
             retained.clear()
             self.recorder.filled(node)
         self.recorder.finish(node, result, place)
+        self.recorder.recording.handed.note(node, place, self.recorder.tracker.known)
         # A checkpoint runs its forward again now, and updates its running statistics again.
         for again in self.recorder.recomputed:
             self.recorder.append(again.copy(result=None, returns_first=False, quiet=True, draws=None))

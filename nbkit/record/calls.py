@@ -118,7 +118,7 @@ def _run(recorder: Recorder, node: Node, operands: Operands, call: Callable[[], 
     spy.written.update(
         id(operands[v]) for v, version in versions.items() if compat.version(operands[v]) != version
     )
-    _note_reach(recorder, node, operands, spy, place)
+    note_reach(recorder, node, operands, spy, place)
     returned = set(map(id, leaves(result, torch.Tensor)))
     for tensor in spy.survivors(spy.made):
         if id(tensor) not in returned:
@@ -159,7 +159,7 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
     question = Question("call", spied, node.args, node.kwargs, chosen, node.ambient)
     (answer,) = inference.answers(question, first_is_real=True, cached=False)[:1]
     node.random = spy.random
-    _note_reach(recorder, node, operands, spy, place)
+    note_reach(recorder, node, operands, spy, place)
     changed = [
         list(operands)[o.alias].memory for o in leaves(answer, Output) if o.same and o.alias is not None
     ]
@@ -175,7 +175,7 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
     return [in_world(other) for other in range(worlds)] if worlds > 1 else [answer]
 
 
-def _note_reach(recorder: Recorder, node: Node, operands: Operands, spy: Spy, place: Place) -> None:
+def note_reach(recorder: Recorder, node: Node, operands: Operands, spy: Spy, place: Place) -> None:
     given = {id(real): value for value, real in operands.items()}
     reached = {id(t): recorder.value_of(t, place) for t in spy.survivors(spy.used) if id(t) not in given}
     node.touches = tuple(value for value in reached.values() if value.memory > 0)

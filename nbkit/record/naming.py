@@ -26,7 +26,7 @@ def namespaces(frame: FrameType | None = None) -> list[Mapping[str, Any]]:
     while frame is not None and frame.f_code is not notebook.runner:
         filename = frame.f_code.co_filename
         if not is_ours(filename) and not is_library(filename):
-            for space in (_locals(frame), frame.f_globals):
+            for space in (locals_of(frame), frame.f_globals):
                 found.pop(id(space), None)
                 found[id(space)] = space
         frame = frame.f_back
@@ -34,7 +34,7 @@ def namespaces(frame: FrameType | None = None) -> list[Mapping[str, Any]]:
     return [notebook.variables, *reversed(found.values())]
 
 
-def _locals(frame: FrameType) -> Mapping[str, Any]:
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
     """Before Python 3.13, looking at a function's variables leaves a copy that keeps them all alive."""
     found = frame.f_locals
     # More references than the frame's, ours and the call's mean that the user called `locals()`.

@@ -7,11 +7,13 @@ from itertools import takewhile
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from nbkit import compat
 from nbkit.graph import assemble
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
@@ -19,6 +21,7 @@ from nbkit.observe.trace import Failure, Recorded
 from nbkit.observe.watch import Watch
 from nbkit.record.deferred.unapplied import Unapplied
 from nbkit.record.generators import Generators
+from nbkit.record.loops.handed import Handed
 from nbkit.record.sizes.examples import FreeSizes
 from nbkit.record.sizes.infer import Inference
 from nbkit.record.tracker import Tracker
@@ -66,6 +69,9 @@ class Recording:
         self.unapplied = Unapplied()
         # The gradients that `retain_grad` asked the next backward pass to keep.
         self.retained: list[int] = []
+        self.handed = Handed()
+        # For a value that a loop's last pass handed on: the tensor in which its steps carry it further.
+        self.carried: WeakKeyDictionary[Tracked, torch.Tensor] = WeakKeyDictionary()
         # The handles of recorded hooks, so that their `remove()` can be recorded too.
         self.handles: WeakKeyDictionary[RemovableHandle, Value] = WeakKeyDictionary()
         # The attributes of each module that recorded code has assigned.

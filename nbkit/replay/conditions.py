@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+
+import torch
 
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Node
 from nbkit.graph.origin import ModuleInfo, Scope
+from nbkit.graph.program import Program
+from nbkit.observe.observer import Observer
 
 
 class Conditions:
-    """Each module that was called has its recorded `training` flag, and is still in its place."""
+    """Each module that was called is still in its place and has its `training` flag. A step sets the flags."""
 
-    def __init__(self, nodes: Iterable[Node], flags: Iterable[Scope]) -> None:
+    def __init__(self, nodes: Sequence[Node], program: Program) -> None:
         scopes = dict.fromkeys(node.scope for node in nodes if node.scope)
         called = dict.fromkeys(outer for scope in scopes for outer in scope.outward())
         first: dict[ModuleInfo, Scope] = {}
-        for scope in flags:
+        for scope in program.flags:
             if scope in called and scope.module.get() is not None:
                 first.setdefault(scope.module, scope)
         self._flagged = list(first.values())
+        self.observers: tuple[Observer, ...] = ()
+        if program.step is not None:
+            # An op has its flag among its arguments. Only a node that runs Python can ask a module.
+            self.observers = (_Flags(self._flagged),) if any(node.opaque for node in nodes) else ()
+            self._flagged = []
         self._seated = list({scope.module: scope for scope in called if _is_seated(scope)}.values())
         # Both are entries in dicts, so one pass tells whether all is well. It is made before every run.
         entries = [(*scope.module.seat[1:], scope.module.get()) for scope in self._seated]
@@ -48,6 +57,29 @@ class Conditions:
                 f"`{scope.module.path}` is in {now} mode, but was in {then} mode at {scope.site.quote()}\n"
                 f"Call `{scope.module.path}.{remedy}, or record again."
             )
+
+
+class _Flags(Observer):
+    """Gives the modules their recorded flags for one run."""
+
+    selection = "nodes that run Python"
+
+    def __init__(self, scopes: Sequence[Scope]) -> None:
+        self._needed = [(scope.module.get(), scope.training) for scope in scopes]
+        self._found: list[tuple[torch.nn.Module, bool]] = []
+
+    def wants(self, node: Node) -> bool:
+        return node.opaque
+
+    def before(self, node: Node, operands: Sequence[object]) -> None:
+        for module, training in self._needed:
+            if module.training != training:
+                self._found.append((module, module.training))
+                module.training = training
+
+    def close(self) -> None:
+        while self._found:
+            module, module.training = self._found.pop()
 
 
 def _is_seated(scope: Scope) -> bool:

@@ -51,7 +51,7 @@ class Executable:
         self.checks_fit = bool(self.strict) or any(value.has_free_size for value in fed)
         self.differentiates = any(node.kind is Kind.BACKWARD or node.opaque for node in self.nodes)
         self.effects = has_effects(self.nodes) or any(v.memory in n.writes for n in self.nodes for v in fed)
-        self.conditions = Conditions([n for n in self.nodes if n not in program.silent], program.flags)
+        self.conditions = Conditions([n for n in self.nodes if n not in program.silent], program)
         self._codes: dict[Hashable, tuple[codegen.Code, Wanted]] = {}
 
     def run(self, tensors: Sequence[torch.Tensor], *observers: Observer) -> Results:
@@ -103,6 +103,7 @@ class Executable:
     def _execute(
         self, tensors: Sequence[torch.Tensor], observers: Sequence[Observer], trial: bool
     ) -> Results:
+        observers = (*observers, *self.conditions.observers)
         code, wanted = self._code(observers, trial)
         call = Observing(observers, wanted) if wanted else None
         try:

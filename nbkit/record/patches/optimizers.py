@@ -16,8 +16,9 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op
-from nbkit.record.calls import record_call
+from nbkit.graph.wrappers import unwrapped
 from nbkit.record.deferred import tensors as deferred
+from nbkit.record.patches.closure_steps import step_with_closure
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import LastStep, Recorder, active
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
@@ -30,6 +31,7 @@ def install(patches: Patches) -> None:
     patches.set(LRScheduler, "__getattribute__", _looking_up({"step": _schedule}))
     patches.wrap(torch.nn.Module, "zero_grad", _zero_module_grad)
     patches.set(Optimizer, "add_param_group", _adding(Optimizer.add_param_group))
+    patches.wrap(compat.LoaderIterator, "__next__", _next_batch)
 
 
 def _looking_up(handlers: dict[str, Callable[..., Any]]) -> Any:
@@ -39,9 +41,18 @@ def _looking_up(handlers: dict[str, Callable[..., Any]]) -> Any:
         found = object.__getattribute__(self, name)
         if name not in handlers or (recorder := active()) is None or recorder.place().hidden:
             return found
+        if isinstance(self, Optimizer) and unwrapped(self) is not self:
+            return found
         return routed(found, partial(handlers[name], self))
 
     return getattribute
+
+
+def _next_batch(recorder: Recorder, place: Place, original: Any, iterator: object) -> object:
+    __tracebackhide__ = True
+    batch = original(iterator)
+    recorder.recording.handed.loaded(compat.dataset_of(iterator), batch)
+    return batch
 
 
 def _adding(original: Any) -> Any:
@@ -63,7 +74,7 @@ def _step(
     optimizer: Optimizer, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
-    closure = next(iter((*args, *kwargs.values())), None)
+    closure = kwargs.get("closure", args[0] if args else None)
     with compat.set_aside(recorder):
         values = _parameters(recorder, place, optimizer)
         _note_options(recorder, place, optimizer, values)
@@ -71,22 +82,14 @@ def _step(
             deferred.make_real([group["params"] for group in optimizer.param_groups])
             recorder.recording.watch.check()
     if callable(closure):
-        call = (optimizer, "step", closure)
-        result = record_call(recorder, "step", primitives.call_method, call, {}, place, like=_call_closure)
-        node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
-        node.kind = Kind.UPDATE
+        node, result = step_with_closure(recorder, place, optimizer, original, closure)
     else:
         node, result = _call(recorder, place, optimizer, "step", original, args, kwargs)
-    # It reads the gradients, and with a closure it also makes them.
-    gradients = tuple(-value.memory for value in values) if callable(closure) else ()
+    # It reads the gradients, and if it calls its closure in a replay it also makes them.
+    gradients = tuple(-value.memory for value in values) if node.opaque else ()
     _touch(recorder, node, values, (*(value.memory for value in values), *gradients))
     recorder.filled(node)
     return result
-
-
-def _call_closure(optimizer: Optimizer, name: str, closure: Callable[[], Any]) -> Any:
-    with torch.enable_grad():
-        return closure()
 
 
 def _zero_grad(
@@ -120,7 +123,7 @@ def _clear(recorder: Recorder, node: Node, values: tuple[Value, ...]) -> None:
 def _schedule(
     scheduler: Any, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
 ) -> None:
-    optimizer = scheduler.optimizer
+    optimizer = unwrapped(scheduler.optimizer)
     with compat.set_aside(recorder):
         values = _parameters(recorder, place, optimizer)
         if any(value.live and id(scheduler) not in value.live.restarts for value in values):

@@ -1,0 +1,53 @@
+"""The front of `get_graph(step=...)` and `Graph.fit`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from nbkit.api import workspaces
+from nbkit.api.targets import Target, pruned
+from nbkit.explain.report import Incident
+from nbkit.graph.program import Program
+from nbkit.observe.trace import Stopped
+from nbkit.observe.trainings import Pulse
+from nbkit.record import modes
+from nbkit.record.loops.cut import step_of
+from nbkit.replay import fit as loop
+from nbkit.replay.fit import Fetched
+from nbkit.replay.replayer import Replayer
+from nbkit.replay.stepper import Stepper
+
+
+def one_step(number: int, targets: Sequence[Target], cells: Sequence[int] | None) -> Program:
+    if type(number) is not int:
+        raise TypeError(
+            f"`step` is the number of a step, counted from 0, or -1 for the last; got {number!r}."
+        )
+    find = partial(pruned, targets=targets) if targets else None
+    program = step_of(workspaces.recording_of(), number, find, cells)
+    for remark in program.step.remarks if program.step else ():
+        warnings.warn(remark, stacklevel=3)
+    return program
+
+
+def fit(
+    replayer: Replayer, batches: Iterable[object], epochs: int, fetch: str | Sequence[str] | None
+) -> Fetched | list[Fetched] | None:
+    __tracebackhide__ = True
+    loop.check_arguments(batches, epochs)
+    names = [] if fetch is None else [fetch] if isinstance(fetch, str) else fetch
+    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
+    incidents = workspaces.current()._incidents
+    with modes.paused():
+        program, _, fetched = replayer.resolve((), names)
+        stepper = Stepper(program, [fetched[name] for name in names], replayer._kind)
+        pulse = Pulse(workspaces.recording_of().watch.trainings, replayer.program)
+        try:
+            columns = loop.fit(stepper, batches, epochs, pulse)
+        except Stopped as stop:
+            raise incidents.error_for(stop.failure) from stop.__cause__
+    incidents.replay = stepper.spoiled and Incident(*stepper.spoiled)
+    return None if fetch is None else columns[0] if isinstance(fetch, str) else columns

@@ -1,0 +1,250 @@
+"""Finding a step's batch: what a loader handed out, or what the loop sliced from its data."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from nbkit.graph.depend import dependencies, descendants
+from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import Family, is_a, plain
+from nbkit.graph.step import Field, Path
+from nbkit.record.loops.compare import Comparison, numbers_in
+from nbkit.record.loops.handed import Batch, Handed, Item
+from nbkit.record.loops.passes import differentiates, place_of
+from nbkit.source import loops
+from nbkit.source.files import FUNCTIONS
+from nbkit.source.stack import Place
+
+_PICKS = ("getitem", "index_select", "narrow", "select", "take")
+
+
+class Batches:
+    def __init__(self, comparison: Comparison, nodes: Sequence[Node], handed: Handed) -> None:
+        self.comparison, self.nodes = comparison, nodes
+        self.program = comparison.step.training.program
+        self._made = {value: node for node in nodes for value in node.outputs}
+        self._users: dict[Value, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for value in node.inputs if node.guard is None and node.kind is not Kind.SIZE else ():
+                self._users[value].append(node)
+        self._values = {value.tracked: value for value in (*self._users, *self._made)}
+        self._noted = [batch for node in comparison.step.backward for batch in handed.of(node)]
+        # What each field is called, where that is not its value's name.
+        self.names: dict[Value, str] = {}
+        self._handed = self._from_loaders()
+        self._sliced = self._slices()
+        # The step begins at these, whichever nodes made them.
+        self.given = {*self._handed, *self._sliced}
+
+    def fields(self, kept: Sequence[Node], inputs: Iterable[Value]) -> tuple[list[Field], bool]:
+        """The fields among the inputs of the kept nodes, and whether their paths are only their order."""
+        inputs = [value for value in inputs if not self._is_state(value)]
+        handed = [self._handed[value] for value in inputs if value in self._handed]
+        others = [
+            v for v in inputs if v not in self._handed and (v in self._sliced or self.comparison.varies(v))
+        ]
+        order = {value: position for position, value in enumerate(self.program.producer) if value in others}
+        others.sort(key=order.__getitem__)
+        numbered = list(zip(others, self._batch_numbers(others)))
+        own = [b for b in self._noted if b.source is self.comparison.steps.loop.syntax]
+        if handed or own:
+            fields = [*handed, *(Field(value, self._converted(value, own), n) for value, n in numbered)]
+            return _renumbered(fields), False
+        if not others:
+            return self._drawn(kept, inputs), True
+        counts: Counter[int] = Counter()
+        fields = []
+        for value, number in numbered:
+            # Inputs are recorded as they are first used, which says nothing of their order in a batch.
+            known = (
+                value in self._sliced or (value.live and value.live.constant) or _stands_out(value, others)
+            )
+            fields.append(Field(value, (counts[number],) if known else None, number))
+            counts[number] += 1
+        return fields, True
+
+    def _from_loaders(self) -> dict[Value, Field]:
+        loop = self.comparison.steps.loop.syntax
+
+        def rank(batch: Batch) -> int:
+            """The loop's own variables know best what it was given, unless it has reassigned them."""
+            if isinstance(batch.source, int):
+                return 1
+            if batch.source is loop:
+                return (
+                    2
+                    if any(i.variable in batch.reassigned and not i.direct for i in batch.items)
+                    or (len(batch.items) == 1 and batch.reassigned)
+                    else 0
+                )
+            return 3 if isinstance(batch.source, ast.Tuple) else 4
+
+        found: dict[Value, tuple[object, int, Path]] = {}
+        counts: Counter[object] = Counter()
+        for batch in sorted(self._noted, key=rank):
+            pairs = list(self._given_in(batch, certain=rank(batch) < 3))
+            for item, value in pairs:
+                if name := item.variable if item.direct else None:
+                    self.names.setdefault(value, name)
+            new = [(item, value) for item, value in pairs if value not in found]
+            earlier = next(
+                (found[v][:2] for _, v in pairs if v in found and found[v][0] == batch.source), None
+            )
+            for item, value in new:
+                found.setdefault(value, (*(earlier or (batch.source, counts[batch.source])), item.path))
+                if value.name is None and value not in self.names:
+                    self.names[value] = self._name_for(value, item.path)
+            counts[batch.source] += bool(new) and earlier is None
+        # Batches from several loaders are given side by side, as `zip` gives them.
+        sources = list(dict.fromkeys(source for source, _, _ in found.values()))
+        return {
+            value: Field(value, (sources.index(source), *path) if len(sources) > 1 else path, number)
+            for value, (source, number, path) in found.items()
+        }
+
+    def _given_in(self, batch: Batch, certain: bool) -> Iterator[tuple[Item, Value]]:
+        """Each item with the input that it is or, after `x = x.view(-1)`, that it was computed from."""
+
+        def is_given(value: Value) -> bool:
+            if value in self._made or self._is_state(value):
+                return False
+            return certain or (self.comparison.varies(value) and value not in self.comparison.handed_on)
+
+        items = [(item, self._values[item.tracked]) for item in batch.items if item.tracked in self._values]
+        taken = {value for _, value in items if is_given(value)}
+        yield from ((item, value) for item, value in items if is_given(value))
+        origins = {
+            item: [
+                v for node in dependencies(self.nodes, [value], state=self.program.state) for v in node.inputs
+            ]
+            for item, value in items
+            if value in self._made and item.variable in batch.reassigned
+        }
+        for item in sorted(origins, key=lambda item: len(origins[item])):
+            found = [
+                value for value in dict.fromkeys(origins[item]) if is_given(value) and value not in taken
+            ]
+            if len(found) > 1:
+                carried = self.comparison.handed_on
+                found = [v for v in found if v not in carried and self.comparison.varies(v)] or [
+                    v for v in found if v.name == item.variable
+                ]
+            if len(found) == 1:
+                taken.add(found[0])
+                yield item, found[0]
+
+    def _name_for(self, value: Value, path: Path) -> str:
+        """A library had the tensor before the user's code did, which may have said `x, y = batch`."""
+        if path and isinstance(path[-1], str):
+            return path[-1]
+        for user in self._users[value] if len(path) == 1 else ():
+            for spot in place_of(user).own:
+                function = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), None)
+                target = next(loops.unpackings(function), None) if function else None
+                element = dict(enumerate(target.elts if target else ())).get(int(path[0]))
+                if isinstance(element, ast.Name) and target and target.lineno < spot.line:
+                    return element.id
+        return "_".join(["batch", *map(str, path)])
+
+    def _slices(self) -> list[Value]:
+        """What the loop picks from its data with numbers that Python computed, as in `data[i : i + 8]`."""
+        found: dict[Value, Value | None] = {}
+        for node in self.nodes:
+            if node.kind is not Kind.OP or node.scope is not None or type(node.result) is not Value:
+                continue
+            picks = plain(node) in _PICKS and self._is_data(node.inputs[0])
+            indices = node.inputs[1:]
+            if is_a(node, Family.FROM_DATA) and not node.inputs:
+                if len(numbers_in(node)) > 1 and self.comparison.has_varying_numbers(node):
+                    found[node.result] = None
+            elif picks and not indices:
+                if self.comparison.has_varying_numbers(node, (int, np.integer, np.ndarray)):
+                    found[node.result] = node.inputs[0]
+            elif picks and all(self._is_choice(index, found) for index in indices):
+                found[node.result] = node.inputs[0]
+            elif (
+                node.inputs
+                and is_a(node, Family.JOIN | Family.CAST)
+                and all(v in found and not v.name for v in node.inputs)
+            ):
+                found[node.result] = next(map(found.get, node.inputs), None)
+        for value, data in found.items():
+            if value.name is None and data is not None and data.name:
+                self.names[value] = data.name
+        return [
+            value for value in found if any(found.keys().isdisjoint(n.outputs) for n in self._users[value])
+        ]
+
+    def _is_choice(self, index: Value, sliced: dict[Value, Value | None]) -> bool:
+        """Whether this says which samples to take, as a slice of a permutation does, and is not itself data."""
+        from_python = index not in self._made and index.live is not None and index.live.constant
+        if index not in sliced and not (from_python and self.comparison.varies(index)):
+            return False
+        order = sliced.get(index)
+        maker = self.program.producer.get(order) if order else None
+        return maker is None or maker.random or len(self._users[index]) > 1
+
+    def _is_state(self, value: Value) -> bool:
+        return abs(value.memory) in self.program.state
+
+    def _is_data(self, value: Value) -> bool:
+        if value in self._made or value in self._handed or self._is_state(value):
+            return False
+        return not value.requires_grad
+
+    def _batch_numbers(self, values: Sequence[Value]) -> list[int]:
+        """With accumulation a line takes a batch again after each backward pass."""
+        passes, count = {}, 0
+        for node in self.nodes:
+            passes[node] = count
+            count += differentiates(node)
+        earlier: dict[object, list[int]] = defaultdict(list)
+        numbers = []
+        for value in values:
+            first = self._made.get(value) or next(iter(self._users[value]), self.nodes[0])
+            seen = earlier[self.comparison.step.training.line(first)]
+            seen += [] if passes[first] in seen else [passes[first]]
+            numbers.append(seen.index(passes[first]))
+        return numbers
+
+    def _converted(self, value: Value, batches: Sequence[Batch]) -> Path | None:
+        """The path of the array in `torch.from_numpy(array)`, if the loop was handed that array."""
+        site = value.site
+        call = site.own[-1].path[-1] if isinstance(site, Place) and site.own else None
+        if not (isinstance(call, ast.Call) and call.args and isinstance(call.args[0], ast.Name)):
+            return None
+        name = call.args[0].id
+        items = (item for batch in batches for item in batch.items if item.direct)
+        return next((item.path for item in items if item.variable == name), None)
+
+    def _drawn(self, kept: Sequence[Node], inputs: Sequence[Value]) -> list[Field]:
+        """With no batch from outside: what the step draws for its model, or else its named inputs."""
+        weights = [value for node in kept for value in node.inputs if self._is_state(value)]
+        modelled = descendants(kept, weights)
+        draws = [value for node in kept if node.random for value in node.outputs]
+        drawn = {*draws, *descendants(kept, draws)} - modelled.keys()
+        used = {v for node in kept if not modelled.keys().isdisjoint(node.outputs) for v in node.inputs}
+        values = [v for node in kept for v in node.outputs if v in drawn and v in used and v.name]
+        if len({value.name for value in values}) < len(values):
+            return []
+        values = values or [value for value in inputs if value.name]
+        return [
+            Field(value, (position,) if value in drawn or _stands_out(value, values) else None, drawn=True)
+            for position, value in enumerate(values)
+        ]
+
+
+def _stands_out(value: Value, among: Sequence[Value]) -> bool:
+    """Whether a tensor in the wrong place would show by its type."""
+    alike = {v.name for v in among if (v.dtype, tuple(v.shape[1:])) == (value.dtype, tuple(value.shape[1:]))}
+    return len(alike) == 1
+
+
+def _renumbered(fields: Sequence[Field]) -> list[Field]:
+    """A batch that was only evaluated leaves a gap in the numbers."""
+    numbers = sorted({field.batch for field in fields})
+    return [Field(field.value, field.path, numbers.index(field.batch)) for field in fields]

@@ -1,0 +1,132 @@
+"""`optimizer.step(closure)`. A closure that is called once, and first, is recorded op by op.
+
+Any other is part of the optimizer's own work, as in LBFGS: the step is one node, which calls it again.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+
+from nbkit import compat
+from nbkit.graph import primitives
+from nbkit.graph.node import Built, Kind, Node
+from nbkit.graph.ops import Op
+from nbkit.record.calls import Spy, note_reach, record_call
+from nbkit.record.closures import capture
+from nbkit.record.immediate import Immediate
+from nbkit.record.recorder import Recorder
+from nbkit.source.stack import Place
+
+Closure = Callable[[], object]
+
+
+def step_with_closure(
+    recorder: Recorder,
+    place: Place,
+    optimizer: Optimizer,
+    step: Callable[[Closure], object],
+    closure: Closure,
+) -> tuple[Node, object]:
+    __tracebackhide__ = True
+    method = type(optimizer).step
+    parameter = inspect.signature(method).parameters.get("closure")
+    optional = parameter is not None and parameter.default is None
+    if optional and method.__module__.startswith("torch.optim."):
+        node, result = _torchs_own(recorder, place, optimizer, step, closure)
+    elif optional and isinstance(recorder, Immediate):
+        node, result = _watched(recorder, place, optimizer, step, closure)
+    else:
+        call = (optimizer, "step", closure)
+        result = record_call(recorder, "step", primitives.call_method, call, {}, place, like=_call_closure)
+        node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
+    node.kind = Kind.UPDATE
+    if node.opaque:
+        recorder.recording.handed.note(node, place, recorder.tracker.known)
+    return node, result
+
+
+def _torchs_own(
+    recorder: Recorder,
+    place: Place,
+    optimizer: Optimizer,
+    step: Callable[[Closure], object],
+    closure: Closure,
+) -> tuple[Node, object]:
+    """These call the closure before all else and only return its loss, so a replay needs none."""
+    __tracebackhide__ = True
+    with compat.set_aside(recorder):
+        if recorder.runs:
+            result = step(lambda: _recorded(recorder, place, closure))
+        else:
+            with torch.enable_grad():
+                result = _recorded(recorder, place, closure)
+        return recorder.effect(
+            Kind.UPDATE, "step", primitives.call_method, (optimizer, "step"), {}, place
+        ), result
+
+
+def _watched(
+    recorder: Immediate,
+    place: Place,
+    optimizer: Optimizer,
+    step: Callable[[Closure], object],
+    closure: Closure,
+) -> tuple[Node, object]:
+    """Only running it shows how another optimizer uses its closure."""
+    __tracebackhide__ = True
+    spy, losses = Spy(), []
+    calls = 0
+
+    def watched() -> object:
+        __tracebackhide__ = True
+        nonlocal calls
+        calls += 1
+        if calls > 1 or spy.written:
+            return closure()
+        with compat.set_aside(spy):
+            losses.append(_recorded(recorder, place, closure))
+        return losses[0]
+
+    with compat.set_aside(recorder):
+        with spy:
+            result = step(watched)
+        again = capture(closure, recorder.tracker.known) if calls > len(losses) else None
+        call = (optimizer, "step", Built(_answering, (losses, again)))
+        node, operands = recorder.begin(Op("step"), primitives.call_method, call, {}, place)
+        if again is None:
+            recorder.append(node)
+            return node, result
+        node.opaque, node.random = True, spy.random
+        note_reach(recorder, node, operands, spy, place)
+        return node, recorder.record(node, operands, result, place)
+
+
+def _answering(losses: list[object], closure: Closure | None) -> Closure:
+    """A closure whose first call has been made already, by the nodes before the step."""
+    return lambda: losses.pop() if losses or closure is None else closure()
+
+
+def _recorded(recorder: Recorder, place: Place, closure: Closure) -> object:
+    """Call the closure in the recorder's sight, as if from the line that called `step`."""
+    __tracebackhide__ = True
+    stack = recorder.recording.stack
+    before = stack.stop, stack.base
+    stack.stop, stack.base = sys._getframe(), place
+    compat.push_mode(recorder)
+    try:
+        return closure()
+    finally:
+        compat.remove_mode(recorder)
+        stack.stop, stack.base = before
+        # The weights that would explain a NaN are about to change.
+        recorder.recording.watch.check()
+
+
+def _call_closure(optimizer: Optimizer, name: str, closure: Closure) -> object:
+    with torch.enable_grad():
+        return closure()

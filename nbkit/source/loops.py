@@ -1,0 +1,102 @@
+"""The loops around a call, in the user's code or a library's, and the order of the calls in one pass."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from nbkit.graph.origin import Run
+from nbkit.source.files import FUNCTIONS, LOOPS, Span, Spot, span_of
+from nbkit.source.stack import Place
+
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop as one chain of calls reached it. With no syntax it is a whole cell or script."""
+
+    run: Run
+    # The calls that led to the function that it is in.
+    callers: tuple[Spot, ...] = ()
+    syntax: ast.AST | None = None
+    file: str = ""
+
+    def holds(self, place: Place) -> bool:
+        if place.run is not self.run or self.syntax is None:
+            return place.run is self.run
+        depth, spots = len(self.callers), place.spots
+        if len(spots) <= depth or spots[:depth] != self.callers or spots[depth].source.file != self.file:
+            return False
+        after = getattr(self.syntax, "orelse", None)
+        span = spots[depth].span
+        return span_of(self.syntax).contains(span) and not (after and span.start >= span_of(after[0]).start)
+
+    def fetches(self, place: Place) -> bool:
+        """Whether a call that it holds is its iterator's work, which makes the batch and is not the step."""
+        return self._body is not None and not self._body.contains(place.spots[len(self.callers)].span)
+
+    @cached_property
+    def _body(self) -> Span | None:
+        if isinstance(self.syntax, _COMPREHENSIONS):
+            return span_of(self.syntax.elt)
+        if isinstance(self.syntax, ast.For):
+            return Span(span_of(self.syntax.body[0]).start, span_of(self.syntax.body[-1]).end)
+        return None
+
+
+def loops_around(place: Place) -> list[Loop]:
+    """From the whole cell inwards."""
+    found: dict[ast.AST | None, Loop] = {None: Loop(place.run)}
+    # A script may be run by a test runner or a launcher, whose loops are none of its own.
+    start = place.spots.index(place.own[0]) if place.own else 0
+    for depth, spot in list(enumerate(place.spots))[start:]:
+        for syntax in loops_of(spot):
+            loop = Loop(place.run, place.spots[:depth], syntax, spot.source.file)
+            if syntax not in found and loop.holds(place):
+                found[syntax] = loop
+    return list(found.values())
+
+
+def loops_of(spot: Spot) -> list[ast.AST]:
+    """The loops around an instruction in its own function, outermost first."""
+    around = spot.path[:-1]
+    start = max((i for i, node in enumerate(around) if isinstance(node, FUNCTIONS)), default=0)
+    return [node for node in around[start:] if isinstance(node, (*LOOPS, *_COMPREHENSIONS))]
+
+
+def comes_before(first: Place, second: Place) -> bool:
+    """Whether a pass that makes both calls is sure to make `first` first."""
+    for one, other in zip(first.spots, second.spots):
+        if one is other:
+            continue
+        if one.source is not other.source or one.function != other.function:
+            return False
+        statement = next((node for node in reversed(other.path) if isinstance(node, ast.stmt)), None)
+        is_argument = isinstance(other.path[-1], ast.Call) and other.span.contains(one.span)
+        return is_argument or (statement is not None and one.span.end <= span_of(statement).start)
+    # What a call calls is recorded before it is: an optimizer's closure.
+    return len(first.spots) > len(second.spots)
+
+
+def target_of(loop: ast.AST) -> ast.expr | None:
+    """The variables to which a loop gives each of its items."""
+    if isinstance(loop, _COMPREHENSIONS):
+        return loop.generators[-1].target
+    return loop.target if isinstance(loop, ast.For) else None
+
+
+def unpackings(block: ast.AST) -> Iterator[ast.Tuple]:
+    """The targets of statements such as `x, y = next(batches)`."""
+    for node in ast.walk(block):
+        if isinstance(node, ast.Assign) and not isinstance(node.value, ast.Tuple):
+            yield from (target for target in node.targets if isinstance(target, ast.Tuple))
+
+
+def reassigned(block: ast.AST, target: ast.expr) -> frozenset[str]:
+    """The variables of a target that something else in the block assigns too."""
+    own = {node: node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
+    names = (node for node in ast.walk(block) if isinstance(node, ast.Name) and node not in own)
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store)).intersection(own.values())
