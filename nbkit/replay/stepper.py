@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -209,15 +209,15 @@ def _adapted(path: Path, batch: object) -> Path:
 
 def _at(batch: object, path: Path) -> object:
     for key in path:
-        is_record = not isinstance(batch, (tuple, list, Mapping))
-        batch = getattr(batch, key) if is_record else batch[key]  # type: ignore
+        parts: Any = batch if isinstance(batch, (tuple, list, Mapping)) else vars(batch)
+        batch = parts[key]
     return batch
 
 
 def _has(batch: object, path: Path) -> bool:
     try:
         found = _at(batch, path)
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError):
         return False
     return not (isinstance(found, (tuple, list)) and any(isinstance(item, torch.Tensor) for item in found))
 

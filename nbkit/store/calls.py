@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nbkit.graph import primitives
+from nbkit.graph import primitives, step
 from nbkit.graph.node import Kind, Node
 from nbkit.store import allowed, modules, portable
 from nbkit.store.portable import NotPortable
@@ -29,6 +29,11 @@ _PRIMITIVES: dict[str, Any] = {
     "nbkit.nothing": primitives.nothing,
     "nbkit.parameter": primitives.parameter,
     "nbkit.sizes": primitives.sizes,
+    "nbkit.carry": step.carry,
+    "nbkit.resume": step.resume,
+    "nbkit.size_case": step.size_case,
+    "nbkit.in_case": step.in_case,
+    "nbkit.sizes_in_case": step.sizes_in_case,
 }
 # Each is named for the table that its target is in. With `call_method`, the rest of the name is the method.
 _ON_OBJECTS: dict[str, Any] = {

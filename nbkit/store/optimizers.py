@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,12 +14,17 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from nbkit import compat
 from nbkit.graph import primitives
+from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Live
+from nbkit.graph.wrappers import unwrapped
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.store import allowed, portable
 from nbkit.store.tables import Damaged, Entry, Table, brief, typed
 
 Convert = Callable[[Any], Any]
+_WITH_FUNCTIONS = {"LambdaLR": lr_scheduler.LambdaLR, "MultiplicativeLR": lr_scheduler.MultiplicativeLR}
+_STEPS_AHEAD = 100_000
+_CHECKED = 8
 
 
 class OptimizerWriter:
@@ -40,17 +46,53 @@ class OptimizerWriter:
         return {"class": type(optimizer).__name__, "defaults": defaults, "groups": groups, "state": state}
 
     def _scheduler(self, scheduler: LRScheduler) -> dict[str, Any]:
-        portable.check_object(scheduler)
+        if type(scheduler) not in _WITH_FUNCTIONS.values():
+            portable.check_object(scheduler)
         entry = {
             "class": type(scheduler).__name__,
-            "optimizer": self.optimizers(scheduler.optimizer),
+            "optimizer": self.optimizers(unwrapped(scheduler.optimizer)),
             "members": [self.schedulers(member) for member in _members(scheduler)],
             "state": self._encode(scheduler.state_dict()),
+            "factors": self._factors(scheduler),
         }
         if restart := self._restarts.get(id(scheduler)):
             state, options = _after(restart, scheduler)
             entry |= {"first_state": self._encode(state), "first_options": self._encode(options)}
         return brief(entry)
+
+    def _factors(self, scheduler: LRScheduler) -> list[dict[str, Any]]:
+        """A file holds no code, so a function of the step's number is saved as a table of its results."""
+        functions = getattr(scheduler, "lr_lambdas", ())
+        tables = {id(function): function for function in functions}
+        for key, function in tables.items():
+            factors = _tabulated(function, scheduler.last_epoch + _STEPS_AHEAD)
+            # Many schedules end in a constant.
+            end = next((i for i in range(len(factors) - 1, 0, -1) if factors[i - 1] != factors[-1]), 0)
+            table = torch.tensor(factors[: end + 1], dtype=torch.float64, device="cpu")
+            tables[key] = {"table": self._tensors(table), "steps": len(factors)}
+        return [tables[id(function)] for function in functions]
+
+
+def _tabulated(function: Callable[[int], float], steps: int) -> list[float]:
+    function, factors = copy.deepcopy(function), []
+    # A schedule may be defined only as far as its training goes.
+    with contextlib.suppress(LookupError, ArithmeticError, ValueError, TypeError, AssertionError, Refusal):
+        for number in range(steps):
+            factors.append(float(function(number)))
+    if not factors or any(function(number) != factor for number, factor in enumerate(factors[:_CHECKED])):
+        raise portable.NotPortable("the scheduler's function does not depend on the step's number alone")
+    return factors
+
+
+def _looking_up(table: torch.Tensor, steps: int) -> Callable[[int], float]:
+    def factor(number: int) -> float:
+        if number >= steps:
+            raise Refusal(
+                f"The file has this schedule for {steps:,} steps. Save the graph again from its notebook."
+            )
+        return table[min(number, len(table) - 1)].item()
+
+    return factor
 
 
 def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -115,12 +157,17 @@ class OptimizerReader:
         return optimizer
 
     def _scheduler(self, entry: Entry) -> LRScheduler:
-        kind = getattr(lr_scheduler, entry.choice("class", allowed.SCHEDULERS))
+        kind = getattr(lr_scheduler, entry.choice("class", [*allowed.SCHEDULERS, *_WITH_FUNCTIONS]))
         # The constructor would start the schedule again.
         scheduler = kind.__new__(kind)
         scheduler.optimizer = entry.one("optimizer", self.optimizers)
         if members := entry.several("members", self.schedulers):
             setattr(scheduler, compat.INNER_SCHEDULERS, list(members))
+        if kind in _WITH_FUNCTIONS.values():
+            tables = entry.entries("factors")
+            scheduler.lr_lambdas = [
+                _looking_up(t.one("table", self._tensors), t.get("steps", int)) for t in tables
+            ]
         state = _checked(scheduler, self._dict(entry, "state"))
         # `load_state_dict` may look at an attribute before it has set it.
         vars(scheduler).update(dict.fromkeys(state.keys() - vars(scheduler).keys()))

@@ -65,7 +65,7 @@ def contents(node: Node, differentiated: bool) -> torch.Tensor | None:
         raise NotPortable(f"{subject} is a {type(tensor).__name__}, whose behaviour is not data")
     if differentiated and any(compat.gradient_hooks(tensor)):
         raise NotPortable(f"{subject} has a gradient hook, which is your own Python. Remove the hook first")
-    if differentiated and not tensor.is_leaf:
+    if differentiated and not tensor.is_leaf and node.result.requires_grad:
         raise NotPortable(
             f"the backward pass goes on through {subject} into ops that this graph does not have. "
             "Record those too, or detach it"

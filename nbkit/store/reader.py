@@ -16,6 +16,7 @@ from nbkit.graph.program import Program
 from nbkit.store import calls, data
 from nbkit.store.modules import attribute_name, read_modules
 from nbkit.store.optimizers import OptimizerReader
+from nbkit.store.steps import read_step
 from nbkit.store.tables import Damaged, Entry, pick, typed
 from nbkit.store.tensors import TensorReader, is_available
 from nbkit.store.writer import DEEPEST_SCOPE, NODE_FLAGS
@@ -85,6 +86,7 @@ class _Reader:
             incomplete=entry.get("incomplete", str, None) or None,
             signature=signature,
             merged=frozenset(entry.several("merged", self.values)),
+            step=read_step(entry, self.values),
         )
         for behind in entry.entries("behind"):
             behind.one("source", self.sources).behind += tuple(

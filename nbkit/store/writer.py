@@ -17,6 +17,7 @@ from nbkit.store.modules import ModuleWriter, is_free_attribute
 from nbkit.store.optimizers import OptimizerWriter
 from nbkit.store.portable import NotPortable
 from nbkit.store.results import without_classes
+from nbkit.store.steps import write_step
 from nbkit.store.tables import Table, brief
 from nbkit.store.tensors import TensorWriter
 
@@ -110,6 +111,7 @@ class _Writer:
             "behind": [self._behind(n.live, program) for n in program.nodes if n.live and n.live.behind],
             "flags": [self.scopes(scope) for scope in program.flags],
             "incomplete": program.incomplete,
+            "step": write_step(program, self.values),
         }
         entry = brief(entry)
         if program.signature and all(value in program.producer for value in values_in(program.signature)):
