@@ -15,13 +15,13 @@ from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+without_fakes = fake_tensor.unset_fake_temporarily
 FakeTensor = fake_tensor.FakeTensor
 SizeDependsOnData = fake_tensor.DynamicOutputShapeException
 NeedsValues = fake_tensor.DataDependentOutputException
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
-any_autocast = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 base_of = operator.attrgetter("_base")
 _modules, _tracing_state = torch.nn.modules.module, torch._C._get_tracing_state
@@ -44,6 +44,36 @@ mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
 push_mode = torch._C._push_on_torch_function_stack
 pop_mode = torch._C._pop_torch_function_stack
+
+
+def _any_autocast_with_mps() -> bool:
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+# Torch's own test leaves out MPS. It runs for every op, so only a build that has MPS pays for more.
+any_autocast = _any_autocast_with_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all tensors that share memory, as long as one of them lives."""
+    try:
+        return storage_address(tensor)
+    except (RuntimeError, NotImplementedError):
+        return id(tensor)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements are plain bytes in memory."""
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_transformed(tensor)
+    return tensor.layout is torch.strided and not special
+
+
+def call_under(mode: TorchFunctionMode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """From a mode's handler, call `func` so that the mode sees the ops inside it, where torch can."""
+    if (redispatch := getattr(torch.overrides, "redispatch_function", None)) is None:
+        return func(*args, **kwargs)
+    with mode:
+        return redispatch(func, types, args, kwargs)
 
 
 def active_modes() -> list[TorchFunctionMode]:
@@ -82,6 +112,22 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def settings_now() -> Callable[[], None]:
+    """A function that puts back this thread's grad mode, autocast and default dtype."""
+    grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+    devices = ("cpu", "cuda", "mps", "xpu")
+    casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+
+    def restore() -> None:
+        torch._C._set_grad_enabled(grad)
+        torch.set_default_dtype(dtype)
+        for device, enabled, cast in casts:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, cast)
+
+    return restore
 
 
 def sequence_of(grad_fn: Any) -> int:
@@ -221,12 +267,11 @@ def inferring() -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_off)
 
 
-def compiler_off() -> Callable[[], None] | None:
-    """Make compiled functions run their Python, which a recorder can see. Returns the undo."""
-    if "torch._dynamo" not in sys.modules:
+def eager_stance() -> tuple[Any, str, Any] | None:
+    """(owner, attribute, value) for `torch.compiler.set_stance("force_eager")`, once there is a compiler."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None or not hasattr(frames, "_stance"):
         return None
-    stance = torch.compiler.set_stance("force_eager")
-    return lambda: stance.__exit__(None, None, None)
+    return frames, "_stance", frames.DynamoStance("force_eager")
 
 
 def has_compiler() -> bool:
@@ -269,8 +314,70 @@ def seed_entries() -> list[tuple[Any, str]]:
     return [(torch, "manual_seed"), (torch.random, "manual_seed")]
 
 
-# `Function.apply` goes on to this class, so a patch here also catches an `apply` that was bound earlier.
+# Up to torch 2.13 `Function.apply` is Python that goes on to this class, so a patch here also catches an
+# `apply` that was looked up earlier.
 FunctionBase = torch.autograd.function._SingleLevelFunction
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+APPLY_IS_COMPILED = vars(torch.autograd.Function)["apply"] is _APPLY
+CONTEXT_CLASS = "_backward_cls"
+
+
+def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return _APPLY(cls, *args, **kwargs)
+
+
+def in_forward() -> bool:
+    """Whether this may be inside a custom Function's `forward`."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def scaler_state(scaler: Any, output: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A `GradScaler`'s tensors, which it makes when it first scales an output."""
+    if scaler._scale is None:
+        scaler._lazy_init_scale_growth_tracker(output.device)
+    return {"scaler.scale": scaler._scale, "scaler.growth_tracker": scaler._growth_tracker}
+
+
+def scaling_of(optimizer: object) -> dict[str, torch.Tensor | None]:
+    """What a `GradScaler` hands a fused optimizer for one step, as attributes."""
+    attributes = vars(optimizer)
+    if "found_inf" not in attributes:
+        return {}
+    return {name: attributes.get(name) for name in ("grad_scale", "found_inf")}
+
+
+BROADCAST_STATE, BEFORE_DDP_FORWARD, AFTER_DDP_FORWARD = (
+    "_broadcast_coalesced",
+    "_pre_forward",
+    "_post_forward",
+)
+
+
+def prepare_ddp(ddp: Any, synced: bool) -> None:
+    """What `DistributedDataParallel` does before its module's forward. `synced` is false under `no_sync`."""
+    with contextlib.nullcontext() if synced else ddp.no_sync():
+        ddp._pre_forward()
+
+
+def arm_ddp(ddp: Any, synced: bool) -> None:
+    """What it does after that forward."""
+    with contextlib.nullcontext() if synced else ddp.no_sync():
+        ddp._post_forward(None)
+
+
+def unusual_ddp_option(ddp: Any) -> str | None:
+    """An option with which DDP does more than `prepare_ddp` and `arm_ddp` repeat."""
+    options = {
+        "find_unused_parameters": ddp.find_unused_parameters,
+        "static_graph": ddp.static_graph,
+        "mixed_precision": ddp.mixed_precision,
+        "join": ddp._join_config.enable,
+        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
+        "python_reducer": ddp._use_python_reducer,
+    }
+    return next((name for name, used in options.items() if used), None)
+
+
 # `model.to()`, `.double()` and `.cuda()` all end here.
 MODULE_CONVERSION = "_apply"
 # Loops until its values are in range, so it only replays as a whole.

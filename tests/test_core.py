@@ -17,7 +17,7 @@ from nbkit.observe.trace import Trace
 from nbkit.observe.values import Values
 from nbkit.replay.executable import Executable
 from nbkit.replay.reference import interpret
-from nbkit.replay.trial import undone
+from nbkit.replay.trial import run_and_undo
 
 TRAINING = MLP + "opt = torch.optim.Adam(net.parameters())"
 
@@ -37,8 +37,8 @@ def test_generated_code_computes_what_the_reference_interpreter_does(nb, name):
     fed = [node.result for node in program.inputs if node.name == "x"]
     executable = Executable(program, fed, [program.names["out"]])
     tensors = {value: draw(4, 2) for value in fed}
-    with undone(program.nodes, tensors):
-        want = interpret(program, tensors)[program.names["out"]].detach().clone()
+    out = program.names["out"]
+    want = run_and_undo(program.nodes, tensors, lambda: interpret(program, tensors)[out].detach().clone())
     for observers in ((), (Observer(),)):
         (got,) = executable.trial([draw(4, 2) for _ in fed], *observers, same_draws=False)
         assert_close(got, want, rtol=0, atol=0, equal_nan=True)

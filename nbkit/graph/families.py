@@ -24,6 +24,7 @@ class Family(Flag):
     DETACH = auto()
     FROM_DATA = auto()  # makes a tensor of Python data
     UNINITIALISED = auto()
+    READS_STREAM = auto()  # gives the state of a random stream
     MASK = auto()  # makes zeros on purpose
     BY_ELEMENT = auto()  # each element of the result comes from those at the same position
     BROADCAST = auto()
@@ -74,6 +75,7 @@ _MEMBERS = {
     Family.DETACH: "detach data",
     Family.FROM_DATA: "tensor as_tensor asarray",
     Family.UNINITIALISED: "empty empty_like new_empty empty_strided Tensor resize",
+    Family.READS_STREAM: "get_rng_state cuda.get_rng_state mps.get_rng_state xpu.get_rng_state mtia.get_rng_state",
     Family.MASK: "tril triu eye one_hot",
     Family.BY_ELEMENT: """add sub rsub mul div rdiv neg square pow abs sqrt log exp sigmoid tanh relu clamp
         round float to double long int detach clone contiguous gt lt ge le eq ne where minimum maximum

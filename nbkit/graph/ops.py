@@ -50,6 +50,8 @@ class Role(Enum):
     COPY = auto()  # deepcopy
     AUTOGRAD = auto()  # exposes autograd's own nodes
     RAW = auto()  # exposes the storage, as pickling does
+    COLLECTIVE = auto()  # talks to other processes, which wait for it
+    FOREIGN = auto()  # another library's: it may write or draw more than it declares
 
 
 _ROLES = {
@@ -104,11 +106,12 @@ class Op:
     # Given args and kwargs: the arguments that it writes, and whether it draws. None means never.
     writes: Callable[[Args, Kwargs], Any] | None = None
     draws: Callable[[Args, Kwargs], bool] | None = None
-    # It talks to other processes, which wait for it.
-    sends: bool = False
-    # Whether `writes` and `draws` are the whole truth.
-    known: bool = True
     signatures: tuple[Signature, ...] = ()
+
+    @property
+    def known(self) -> bool:
+        """Whether `writes` and `draws` are the whole truth."""
+        return self.role is not Role.FOREIGN
 
     @property
     def plain(self) -> str:
@@ -136,6 +139,10 @@ class Op:
         if _takes(self.signatures, "training"):
             return {"training": False}
         return {"dropout_p": 0.0} if _takes(self.signatures, "dropout_p") else {}
+
+    def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        """The arguments of a call by name, with the defaults of the rest."""
+        return _bind(self.signatures, args, kwargs)
 
     def written(self, args: Args, kwargs: Kwargs) -> Any:
         """The arguments, possibly nested, that this call writes."""
@@ -165,7 +172,7 @@ def plain(node: Node) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """A node's arguments by name, however they were passed, with the defaults of the rest."""
-    return _bind(facts(node).signatures, node.args, node.kwargs)
+    return facts(node).bind(node.args, node.kwargs)
 
 
 def with_arguments(node: Node, **changes: Any) -> Node:
@@ -201,17 +208,32 @@ def describe(func: Any) -> Op:
 
 def _describe(func: Any) -> Op:
     name, setter = _name(func)
-    module = getattr(func, "__module__", None) or ""
-    known = compat.is_own_op(func) or module in _TORCH_MODULES or module.startswith("nbkit.")
-    signatures = signatures_of(func, name)
-    role = next((role for role, names in _ROLES.items() if name in names), Role.COMPUTE)
-    # Another library's `size` or `equal` is not torch's.
-    if role is not Role.COMPUTE and known:
+    module, signatures = getattr(func, "__module__", None) or "", signatures_of(func, name)
+    if module == "torch.distributed.distributed_c10d":
+        return Op(name, Role.COLLECTIVE, _received(name), signatures=signatures)
+    if "c10d" in (compat.namespace(func) or ""):
+        return Op(name, Role.COLLECTIVE, _writes(name, signatures, name.endswith("_")), _not_said, signatures)
+    draws = _draws(name, func, signatures)
+    if not (compat.is_own_op(func) or module in _TORCH_MODULES or module.startswith("nbkit.")):
+        return Op(
+            name, Role.FOREIGN, _writes(name, signatures, in_place=False), draws or _not_said, signatures
+        )
+    if role := next((role for role, names in _ROLES.items() if name in names), None):
         return Op(name.removesuffix("_"), role, signatures=signatures)
-    writes = _writes(
-        name, signatures, known and (setter or name in _IN_PLACE_OPERATORS or name.endswith("_"))
-    )
-    return Op(name, Role.COMPUTE, writes, _draws(name, func, signatures), False, known, signatures)
+    in_place = setter or name in _IN_PLACE_OPERATORS or name.endswith("_")
+    return Op(name, Role.COMPUTE, _writes(name, signatures, in_place), draws, signatures)
+
+
+def _not_said(args: Args, kwargs: Kwargs) -> bool:
+    """Unlike None, this does not tell the recorder's shortcut that there is nothing to watch."""
+    return False
+
+
+def _received(name: str) -> Callable[[Args, Kwargs], Any] | None:
+    """What a function of `torch.distributed` writes."""
+    if name == "gather":
+        return lambda args, kwargs: kwargs.get("gather_list")
+    return None if name in ("send", "isend") else first_argument
 
 
 @functools.lru_cache(maxsize=1024)

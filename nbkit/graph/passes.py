@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Kind, Node, Value, input_node, values_in
+from nbkit.graph.ops import Family, Role, arguments, facts, is_a
 from nbkit.graph.program import Program
 from nbkit.graph.structure import replace, replace_deep
 
@@ -94,7 +95,8 @@ def _purity(program: Program) -> Callable[[Node], bool]:
     def is_pure(node: Node) -> bool:
         if node.kind is not Kind.OP or node.writes or node.random or node.opaque or node.error:
             return False
-        if node.op in ("grad", "get_rng_state") or not node.outputs:
+        # A gradient and a stream's state change without a write to any operand.
+        if facts(node).role is not Role.COMPUTE or is_a(node, Family.READS_STREAM) or not node.outputs:
             return False
         return not any(v.memory in written or v.live or v in singled_out for v in node.outputs)
 
@@ -103,4 +105,9 @@ def _purity(program: Program) -> Callable[[Node], bool]:
 
 def takes_gradient_of(node: Node) -> bool:
     """Whether a node cares about the gradient of one of its operands in particular."""
-    return HOOKS in node.writes or node.op in ("grad", "autograd.grad") or bool(node.kwargs.get("inputs"))
+    role = facts(node).role
+    return (
+        HOOKS in node.writes
+        or role is Role.GRADIENT
+        or (role is Role.BACKWARD and bool(arguments(node).get("inputs")))
+    )

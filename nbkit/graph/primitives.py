@@ -92,3 +92,12 @@ def set_options(optimizer: torch.optim.Optimizer, options: list[dict[str, Any]])
 def call_method(target: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     """Look the method up now, as the recorded code would: schedulers replace `optimizer.step`."""
     return getattr(target, name)(*args, **kwargs)
+
+
+def call_scaled(optimizer: Any, name: str, *args: Any, grad_scale: Any, found_inf: Any, **kwargs: Any) -> Any:
+    """Step a fused optimizer as a `GradScaler` does: it unscales the gradients, or skips the step."""
+    try:
+        optimizer.grad_scale, optimizer.found_inf = grad_scale, found_inf
+        return call_method(optimizer, name, *args, **kwargs)
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,9 +23,11 @@ from nbkit.graph.ops import FROM_DATA, KNOWN, Op, Role, describe
 from nbkit.graph.origin import Run
 from nbkit.record.autograd import Autograd
 from nbkit.record.builder import NodeBuilder, Operands
+from nbkit.record.collectives import record_collective
 from nbkit.record.reads import Reads
 from nbkit.record.recording import Recording
 from nbkit.record.sizes.symbols import with_numbers
+from nbkit.record.spy import run_foreign
 from nbkit.source.stack import Place
 
 
@@ -57,6 +60,8 @@ class Recorder(NodeBuilder, TorchFunctionMode):
         self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, LastStep] = WeakKeyDictionary()
         self._handlers: dict[Role, Callable[..., Any]] = {
             Role.COMPUTE: self.compute,
+            Role.FOREIGN: partial(run_foreign, self),
+            Role.COLLECTIVE: partial(record_collective, self),
             Role.SIZE: self.reads.size,
             Role.LAYOUT: self.reads.layout,
             Role.VALUE: self.reads.value,

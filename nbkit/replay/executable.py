@@ -19,7 +19,7 @@ from nbkit.replay.conditions import Conditions
 from nbkit.replay.observing import Observing, Wanted, wanted_by
 from nbkit.replay.runnable import check_runnable
 from nbkit.replay.streams import SameDraws
-from nbkit.replay.trial import has_effects, undone
+from nbkit.replay.trial import has_effects, run_and_undo
 
 Results = tuple[Any, ...]
 _CACHED = 16
@@ -63,12 +63,15 @@ class Executable:
     ) -> Results:
         """Run, and undo every effect. Without `same_draws`, the streams are drawn from as they are now."""
         tensors = self._prepare(tensors)
-        with undone(self.nodes, dict(zip(self.fed, tensors))):
+
+        def run() -> Results:
             results = self._execute(
                 tensors, (SameDraws(), *observers) if same_draws else observers, trial=True
             )
             # A result may be state, or share its memory, and that is about to be restored.
             return replace(results, torch.Tensor, torch.clone) if self.effects else results
+
+        return run_and_undo(self.nodes, dict(zip(self.fed, tensors)), run)
 
     def nodes_to_run(self, trial: bool) -> Sequence[Node]:
         """A subclass may carry the program out by other nodes."""

@@ -109,7 +109,7 @@ class Sentinel(Observer):
         roots = {*needed, *(node for node in all_nodes[start:end] if node.random)}
         nodes = with_inputs(dependencies(all_nodes, values, roots, program.state, fed), program.producer)
         part, trace = program.keeping(nodes, flags=()), Trace()
-        if not any(node.opaque for node in nodes):
+        if not any(node.opaque or node.sends for node in nodes):
             fed = {value: tensor for value, tensor in fed.items() if value in part.producer}
             with streams.untouched(self._streams):
                 streams.restore(self._drawn_from)

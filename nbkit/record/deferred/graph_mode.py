@@ -14,7 +14,7 @@ from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.live import LiveRole
 from nbkit.graph.node import Node, Value
-from nbkit.graph.ops import Op, Role
+from nbkit.graph.ops import Family, Op, Role, arguments, facts, is_a
 from nbkit.graph.structure import leaves, replace
 from nbkit.record.builder import Operands
 from nbkit.record.deferred import realize
@@ -26,6 +26,7 @@ from nbkit.record.sizes import propagate
 from nbkit.record.sizes.examples import Meta
 from nbkit.record.sizes.infer import CannotInfer, Output, Question
 from nbkit.record.sizes.symbols import Symbol, number_of
+from nbkit.record.spy import Spy, note_reach
 from nbkit.source.stack import Place
 
 
@@ -64,7 +65,7 @@ class GraphMode(Recorder):
         if op.name == "set_grad":
             self.unapplied.gradients[node.writes[0]] = len(args) > 1 and args[1] is not None
             return self.append(node)
-        node.returns_first = changes_first
+        node.returns_first, node.sends = changes_first, op.role is Role.COLLECTIVE
         try:
             answers = infer(node, operands) if infer else self._infer(node, operands, like, place)
         except Refusal:
@@ -95,11 +96,24 @@ class GraphMode(Recorder):
             return None if value.placeholder else self.contents({value: operands[value]}, place)[value]
 
         func = like or propagate.returning(node)
+        if like is None and not facts(node).known:
+            func = partial(self._spied, node, func, place)
         question = Question(
             node.op, func, node.args, node.kwargs, self.examples(operands), node.ambient, contents
         )
         is_real = not any(value.placeholder or value.tracked.vague for value in operands)
         return self.recording.inference.answers(question, first_is_real=is_real)
+
+    def _spied(self, node: Node, func: Any, place: Place, /, *args: Any, **kwargs: Any) -> Any:
+        """Another library's op, on the stand-ins for its operands. Its own kernel may draw, unseen."""
+        with Spy() as spy:
+            result = func(*args, **kwargs)
+        values = [value for value in leaves((node.args, node.kwargs), Value) if value.dtype is not None]
+        stand_ins = dict(zip(values, leaves((args, kwargs), torch.Tensor)))
+        with compat.without_fakes():
+            note_reach(self, node, stand_ins, spy, place)
+        node.random = node.random or spy.random or compat.namespace(node.func) is not None
+        return result
 
     def examples(self, operands: Operands) -> dict[Value, Sequence[Any]]:
         try:
@@ -136,9 +150,7 @@ class GraphMode(Recorder):
         else:
             tensor = self.new_tensor(value)
             if base is not None:
-                value.contiguous = (
-                    base.contiguous if node.op in ("data", "detach") else _in_order(output.meta)
-                )
+                value.contiguous = base.contiguous if is_a(node, Family.DETACH) else _in_order(output.meta)
         adopted = self.adopt(node, tensor, value, base, output.same)
         if adopted is not None and isinstance(tensor, Deferred):
             tensor.value = adopted
@@ -195,7 +207,8 @@ class GraphMode(Recorder):
 
     def backward(self, node: Node, operands: Operands, args: Any, kwargs: Any) -> tuple[Any, list[Value]]:
         __tracebackhide__ = True
-        roots = leaves(node.args[:1], Value)
+        given = arguments(node)
+        roots = leaves(given["outputs"], Value)
         try:
             self._check_roots(roots, node, operands)
         except RuntimeError as error:
@@ -205,15 +218,11 @@ class GraphMode(Recorder):
         if node.op == "backward":
             return None, [value for value in reached if value.live is not None]
         gradients: list[Any] = []
-        for value in leaves(node.args[1:2], Value):
-            if (
-                value not in reached
-                and node.kwargs.get("allow_unused")
-                and not node.kwargs.get("materialize_grads")
-            ):
+        for value in leaves(given["inputs"], Value):
+            if value not in reached and given["allow_unused"] and not given["materialize_grads"]:
                 gradients.append(None)
                 continue
-            tracked = bool(node.kwargs.get("create_graph"))
+            tracked = bool(given["create_graph"])
             examples = self.examples({value: operands[value]})[value]
             examples = [m and m._replace(requires_grad=tracked, leaf=not tracked) for m in examples]
             gradients.append(self.new_value(examples, node, value.tracked.vague))
@@ -226,7 +235,7 @@ class GraphMode(Recorder):
 
     def _check_roots(self, roots: list[Value], node: Node, operands: Operands) -> None:
         """Let autograd make its own objections, to a stand-in with no history."""
-        given = any(node.kwargs.get(key) is not None for key in ("gradient", "grad_tensors", "grad_outputs"))
+        given = arguments(node)["grad_outputs"] is not None
         for root in roots:
             meta = next(filter(None, self.examples({root: operands[root]})[root]))
             scalar = given or all(size == 1 for size in root.shape)

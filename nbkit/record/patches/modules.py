@@ -17,10 +17,10 @@ from nbkit.graph.ops import Op
 from nbkit.graph.origin import ModuleInfo, Scope
 from nbkit.graph.structure import leaves
 from nbkit.record import naming
-from nbkit.record.calls import Spy
 from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
+from nbkit.record.spy import Spy
 from nbkit.record.tracker import new_value
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place

@@ -85,8 +85,8 @@ def _step(
         node, result = step_with_closure(recorder, place, optimizer, original, closure)
     else:
         node, result = _call(recorder, place, optimizer, "step", original, args, kwargs)
-    # It reads the gradients, and if it calls its closure in a replay it also makes them.
-    gradients = tuple(-value.memory for value in values) if node.opaque else ()
+    # It reads the gradients. It also writes them if it calls its closure in a replay, or unscales them.
+    gradients = tuple(-value.memory for value in values) if node.opaque or compat.scaling_of(optimizer) else ()
     _touch(recorder, node, values, (*(value.memory for value in values), *gradients))
     recorder.filled(node)
     return result
@@ -140,9 +140,9 @@ def _call(
 ) -> tuple[Node, Any]:
     __tracebackhide__ = True
     with compat.set_aside(recorder):
-        node, operands = recorder.begin(
-            Op(name), primitives.call_method, (target, name, *args), kwargs, place
-        )
+        scaling = compat.scaling_of(target) if name == "step" else {}
+        func = primitives.call_scaled if scaling else primitives.call_method
+        node, operands = recorder.begin(Op(name), func, (target, name, *args), kwargs | scaling, place)
         node.kind = Kind.UPDATE
         try:
             result = run(*args, **kwargs) if recorder.runs else None
