@@ -34,7 +34,7 @@ class Spy(TorchFunctionMode):
         self.made: dict[int, weakref.ref[torch.Tensor]] = {}
         self.random = self.sends = False
         # The ids of written tensors, and of their storages: a write can go through a view or `.data`.
-        self._written: set[int] = set()
+        self.written: set[int] = set()
         # The tensors whose memory was handed to code out of torch's sight, with what they held then.
         self._handed_out: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -72,15 +72,15 @@ class Spy(TorchFunctionMode):
                 self._handed_out.setdefault(id(tensor), (tensor, _bytes(tensor).clone()))
 
     def note_write(self, tensor: torch.Tensor) -> None:
-        self._written.update((id(tensor), compat.storage_id(tensor)))
+        self.written.update((id(tensor), compat.storage_id(tensor)))
 
-    def written(self, tensors: Iterable[torch.Tensor]) -> set[int]:
+    def written_among(self, tensors: Iterable[torch.Tensor]) -> set[int]:
         """The ids of those among `tensors` that the call wrote to."""
         while self._handed_out:
             tensor, before = self._handed_out.popitem()[1]
             if not torch.equal(_bytes(tensor), before):
                 self.note_write(tensor)
-        return {id(t) for t in tensors if not self._written.isdisjoint((id(t), compat.storage_id(t)))}
+        return {id(t) for t in tensors if not self.written.isdisjoint((id(t), compat.storage_id(t)))}
 
 
 def run_foreign(recorder: NodeBuilder, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
@@ -131,7 +131,7 @@ def note_reach(recorder: NodeBuilder, node: Node, operands: Operands, spy: Spy, 
     node.touches = tuple(value for value in reached if value.memory > 0)
     node.__dict__.pop("inputs", None)
     tensors = {value: real for value, real in (operands | reached).items() if value.dtype is not None}
-    written = spy.written(tensors.values())
+    written = spy.written_among(tensors.values())
     seen = (value.memory for value, tensor in tensors.items() if id(tensor) in written)
     node.writes = tuple(dict.fromkeys((*node.writes, *seen)))
     node.opaque, node.sends = node.opaque or bool(node.touches), spy.sends

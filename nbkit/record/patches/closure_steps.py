@@ -16,10 +16,11 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Built, Kind, Node
 from nbkit.graph.ops import Op
-from nbkit.record.calls import Spy, note_reach, record_call
+from nbkit.record.calls import record_call
 from nbkit.record.closures import capture
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import Recorder
+from nbkit.record.spy import Spy, note_reach
 from nbkit.source.stack import Place
 
 Closure = Callable[[], object]

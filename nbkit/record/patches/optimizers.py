@@ -86,7 +86,9 @@ def _step(
     else:
         node, result = _call(recorder, place, optimizer, "step", original, args, kwargs)
     # It reads the gradients. It also writes them if it calls its closure in a replay, or unscales them.
-    gradients = tuple(-value.memory for value in values) if node.opaque or compat.scaling_of(optimizer) else ()
+    gradients = (
+        tuple(-value.memory for value in values) if node.opaque or compat.scaling_of(optimizer) else ()
+    )
     _touch(recorder, node, values, (*(value.memory for value in values), *gradients))
     recorder.filled(node)
     return result
