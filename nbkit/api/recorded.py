@@ -10,14 +10,15 @@ import torch
 
 from nbkit.api import workspaces
 from nbkit.api.graph import Graph
+from nbkit.api.recall import recall
 from nbkit.api.targets import Target, pruned
 from nbkit.api.tracing import record_one_call
 from nbkit.api.training import one_step
-from nbkit.graph.node import Value
+from nbkit.graph.addresses import Address
+from nbkit.graph.node import Node, Value
 from nbkit.observe.trace import Recorded
 from nbkit.record import modes
-from nbkit.record.deferred import realize
-from nbkit.record.deferred import tensors as deferred
+from nbkit.record.outdated import warn_if_hidden
 from nbkit.record.recording import Recording
 
 
@@ -36,6 +37,8 @@ def get_graph(*targets: Target, cells: int | Iterable[int] | None = None, step: 
         recording = workspaces.recording_of()
         if step is not None:
             return Graph(one_step(step, targets, numbers), recording.trace)
+        for target in targets:
+            warn_if_hidden(recording, target)
         also = [v for target in targets if numbers is None and (v := _recorded(recording, target))]
         program = recording.program(numbers, also)
         return Graph(pruned(program, targets) if targets else program, recording.trace)
@@ -55,22 +58,27 @@ def load(path: str | os.PathLike[str]) -> Graph:
         return Graph(saving.load(path), Recorded())
 
 
-def fetch(name: str) -> torch.Tensor:
-    """The recorded value that has this name. One from graph mode is computed, if it can be."""
-    with modes.paused():
+def fetch(name: Address) -> torch.Tensor:
+    """The recorded value that has this address. One that was not kept is computed, if it can be.
+
+    >>> import nbkit
+    >>> net = torch.nn.Sequential(torch.nn.Flatten(0), torch.nn.ReLU(), torch.nn.Softmax(0))
+    >>> with nbkit.workspace("inside"), nbkit.mode("immediate"):
+    ...     y = net(torch.tensor([[-1.0, 2.0]]))
+    ...     hidden = fetch("net.1")
+    >>> hidden
+    tensor([0., 2.])
+    """
+    if not isinstance(name, (str, Node)):
+        raise TypeError(f"`fetch` takes an address or a node; got a {type(name).__name__}.")
+    with workspaces.own_work():
         workspaces.read_variables()
         recording = workspaces.recording_of()
-        if name.endswith(".grad") and name not in recording.tracker.names:
-            gradient = fetch(name.removesuffix(".grad")).grad
-            return get_graph(name).run(fetch=name, trial=True) if gradient is None else gradient
-        value = recording.tracker.names.get(name) or recording.own(recording.program().find(name))
-        if value.memory not in recording.unapplied.written:
-            tensor = value.tracked.ref() if value.tracked.ref() is not None else recording.trace.tensor(value)
-            if tensor is not None and value.placeholder is None:
-                deferred.make_real(tensor)
-                return tensor
-        return realize.evaluate(recording, [value], None)[0]
+        warn_if_hidden(recording, name)
+        return recall(recording, name)
 
 
 def _recorded(recording: Recording, target: Target) -> Value | None:
-    return recording.tracker.names.get(target) if isinstance(target, str) else recording.tracker.known(target)
+    if isinstance(target, str):
+        return recording.tracker.names.get(target)
+    return recording.tracker.known(target)

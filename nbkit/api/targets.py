@@ -6,17 +6,25 @@ from collections.abc import Sequence
 
 import torch
 
+from nbkit.graph.addresses import Address
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Value
+from nbkit.graph.node import Node, Value
 from nbkit.graph.program import Program
 from nbkit.graph.prune import prune
+from nbkit.graph.reach import reach
 from nbkit.observe.trace import Recorded
 
-Target = str | torch.Tensor
+Target = Address | torch.Tensor
 
 
 def pruned(program: Program, targets: Sequence[Target]) -> Program:
-    names: dict[str, Value] = {}
+    program, values = with_targets(program, targets)
+    return prune(program, values)
+
+
+def with_targets(program: Program, targets: Sequence[Target]) -> tuple[Program, list[Value]]:
+    """The program in which each target is a named value, and those values."""
+    names: list[str] = []
     for target in targets:
         if isinstance(target, torch.Tensor):
             value, suffix = holding(program, target)
@@ -27,12 +35,13 @@ def pruned(program: Program, targets: Sequence[Target]) -> Program:
                 )
                 name = name.removesuffix("_0") if len(targets) == 1 else name
                 program = program.but(names={**program.names, name: value})
-            target = name + suffix
-        elif not isinstance(target, str):
-            raise TypeError(f"A target is a variable's name or a tensor; got a {type(target).__name__}.")
-        program = program.with_gradients([target])
-        names[target] = program.find(target)
-    return prune(program.but(names={**program.names, **names}), list(dict.fromkeys(names.values())))
+            names.append(name + suffix)
+        elif isinstance(target, (str, Node)):
+            names.append(target if isinstance(target, str) else program.addresses.of(program.resolve(target)))
+        else:
+            raise TypeError(f"A target is an address, a node or a tensor; got a {type(target).__name__}.")
+    program, values, _ = reach(program, names)
+    return program.but(names={**program.names, **dict(zip(names, values))}), list(dict.fromkeys(values))
 
 
 def holding(program: Program, tensor: torch.Tensor) -> tuple[Value, str]:

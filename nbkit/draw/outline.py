@@ -15,7 +15,6 @@ from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
 from nbkit.graph.depend import edges
 from nbkit.graph.errors import Refusal
-from nbkit.graph.listing import labels
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
@@ -94,7 +93,7 @@ class Outline:
 
     @cached_property
     def address(self) -> dict[Value, str]:
-        return labels(self.program)
+        return self.program.addresses.labels
 
     def _module_state(self) -> set[Value]:
         marked = {node.result for node in self.marks if node.kind is Kind.INPUT}

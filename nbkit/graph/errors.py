@@ -1,5 +1,7 @@
 """The error for what nbkit will not do."""
 
+NOTHING_RECORDED = "Nothing has been recorded. Start with `%immediate_on`, then run your code."
+
 
 class Refusal(Exception):
     """nbkit cannot do this correctly. The message says where, and what to do instead."""

@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
-from nbkit.graph.node import Node, Value, type_text
+from nbkit.graph.node import Node, type_text
 from nbkit.graph.program import Program
 from nbkit.graph.spelling import call_text
 
 _WIDEST_CALL = 56
 
 
-def labels(program: Program) -> dict[Value, str]:
-    """A different label for each value: its variable's name, numbered if that was reused."""
-    values = list(dict.fromkeys(v for node in program.shown for v in (*node.inputs, *node.outputs)))
-    total = Counter(value.name for value in values)
-    seen: Counter[str | None] = Counter()
-    found = {}
-    for value in values:
-        seen[value.name] += 1
-        if value.name is None:
-            found[value] = f"%{seen[None]}"
-        else:
-            found[value] = value.name if total[value.name] == 1 else f"{value.name}#{seen[value.name]}"
-    return found
-
-
 def rows(program: Program) -> list[tuple[Node, str]]:
     """Each shown node with its line of the listing: the call, the type and where it came from."""
-    label = labels(program)
+    label = program.addresses.labels
     calls = [call_text(node, label) for node in program.shown]
     types = [f"FAILED: {n.error.partition(':')[0]}" if n.error else _types(n) for n in program.shown]
     call_width = min(max(map(len, calls), default=0), _WIDEST_CALL)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from nbkit.graph.live import Tracked
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,22 @@ def innermost(frames: tuple[Frame, ...]) -> Frame:
     return own[-1] if own else Frame("<unknown>", 0, "")
 
 
+class Variable(NamedTuple):
+    """A variable that takes the result of a call. With no name, it is what the function returns."""
+
+    # The position of its function in the call stack.
+    depth: int
+    name: str
+    # Which of several results it takes.
+    part: int | None = None
+    # It gets the value through a callee's variable, which may be assigned again before it is returned.
+    handed: bool = False
+
+
 class Site:
     """A call stack. All the nodes that one run makes at the same stack share a site."""
+
+    variables: tuple[Variable, ...] = ()
 
     def __init__(self, frames: tuple[Frame, ...], run: Run) -> None:
         self.frames = frames
@@ -92,6 +108,11 @@ class Scope:
     training: bool
     # Where its own code branched on `training`, which `for_eval` cannot follow.
     branch: Site | None = None
+    # What it returned: a tensor, or the first tensor of each item.
+    result: Tracked | tuple[Tracked | None, ...] | None = None
+    # Whether that is the tensor that it was given, and the calls inside it that did so: they may have no node.
+    passed_on: bool = False
+    passing: tuple[Scope, ...] = ()
 
     def outward(self) -> Iterator[Scope]:
         scope: Scope | None = self

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-import torch
-
+from nbkit.graph.addresses import Address, Addresses, Located, Unknown, some
 from nbkit.graph.errors import Refusal
-from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
-from nbkit.graph.origin import Scope
 from nbkit.graph.step import LoopStep
-
-_LISTED = 12
+from nbkit.graph.origin import ModuleInfo, Scope
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,34 +69,64 @@ class Program:
         return tuple(node for node in given if node.result.memory not in self.state)
 
     @cached_property
-    def _by_identity(self) -> dict[Tracked, Value]:
-        return {value.tracked: value for value in self.producer}
+    def addresses(self) -> Addresses:
+        return Addresses(self.nodes, self.silent, self.names, self.startup.names if self.startup else ())
 
     def own(self, value: Value) -> Value:
         """This program's copy of a value that another program, or the recording, has under another name."""
-        return self._by_identity.get(value.tracked, value)
+        return self.addresses.index.by_identity.get(value.tracked, value)
 
     def renamed(self, names: Mapping[Value, str]) -> Program:
         """This program with other names on some values. Programs that share those are not touched."""
         values = {value: value.copy(name=name) for value, name in names.items()}
-        copies: dict[Node, Node] = {}
 
         def change(value: Value) -> Value:
             return values.get(value, value)
 
-        def convert(program: Program) -> Program:
-            for node in program.nodes:
-                if node not in copies and not values.keys().isdisjoint((*node.inputs, *node.outputs)):
-                    copies[node] = node.with_values(change)
-            return program.but(
-                nodes=tuple(copies.get(node, node) for node in program.nodes),
-                names={name: change(value) for name, value in program.names.items()},
-                silent=frozenset(copies.get(node, node) for node in program.silent),
-                targets=tuple(map(change, program.targets)),
-                startup=program.startup and convert(program.startup),
+        @cache
+        def convert(node: Node) -> Node:
+            return (
+                node if values.keys().isdisjoint((*node.inputs, *node.outputs)) else node.with_values(change)
             )
 
-        return convert(self) if names else self
+        return self._converted(convert, change, lambda scope: scope) if names else self
+
+    def with_modules(self, change: Callable[[ModuleInfo], ModuleInfo]) -> Program:
+        """The same for modules."""
+
+        @cache
+        def moved(scope: Scope) -> Scope:
+            module, parent = change(scope.module), scope.parent and moved(scope.parent)
+            if module is scope.module and parent is scope.parent:
+                return scope
+            copies.append(dataclasses.replace(scope, module=module, parent=parent))
+            return copies[-1]
+
+        @cache
+        def convert(node: Node) -> Node:
+            return (
+                node.copy(scope=moved(node.scope))
+                if node.scope and moved(node.scope) is not node.scope
+                else node
+            )
+
+        copies: list[Scope] = []
+        program = self._converted(convert, lambda value: value, moved)
+        for scope in copies:
+            scope.passing = tuple(map(moved, scope.passing))
+        return program
+
+    def _converted(
+        self, node: Callable[[Node], Node], value: Callable[[Value], Value], scope: Callable[[Scope], Scope]
+    ) -> Program:
+        return self.but(
+            nodes=tuple(map(node, self.nodes)),
+            names={name: value(named) for name, named in self.names.items()},
+            silent=frozenset(map(node, self.silent)),
+            targets=tuple(map(value, self.targets)),
+            flags=tuple(map(scope, self.flags)),
+            startup=self.startup and self.startup._converted(node, value, scope),
+        )
 
     def is_state(self, value: Value) -> bool:
         """Whether this is a parameter, a buffer or a trained leaf itself, rather than a view of one."""
@@ -116,54 +141,46 @@ class Program:
             or (self.producer[value].kind not in (Kind.INPUT, Kind.LOST) and not self.is_state(value))
         }
 
-    def find(self, name: str) -> Value:
-        """The latest value of a variable. A module's own variable can be qualified: `model.block.h`."""
-        if name in self.names:
-            return self.names[name]
-        latest: dict[tuple[str | None, str], Value] = {}
-        for node in self.shown:
-            for value in node.outputs:
-                if value.name and name in (value.name, f"{node.module}.{value.name}"):
-                    latest[node.module, node.source.function] = value
-        if len(latest) == 1:
-            return latest.popitem()[1]
-        if latest:
-            places = [
-                f"`{module}.{value.name}`" if module else f"`{name}` at {value.site.source}"
-                for (module, _), value in latest.items()
-            ]
-            raise Refusal(f"The name `{name}` is ambiguous. It could be {_some(places)}.")
-        raise Refusal(self._unknown(name))
+    def resolve(self, address: Address) -> Value:
+        """The value that an address stands for, or whose gradient it stands for."""
+        return self.locate(address).value
 
-    def find_fed(self, name: str) -> tuple[Value, ...]:
-        """What feeding a name replaces: the input of that name or, failing that, the named value."""
-        nodes = [node for node in self.nodes if node.kind is Kind.INPUT and node.result.name == name]
+    find = resolve
+
+    def locate(self, address: Address) -> Located:
+        """That value, with the moment at which it is meant. `graph.reach` makes it something to fetch."""
+        return self.addresses.locate(address)
+
+    def address(self, of: Value | Node) -> str | None:
+        """What to type for a value or a node's first result, in this program."""
+        values = of.outputs if isinstance(of, Node) else (of,)
+        return self.addresses.of(values[0]) if values else None
+
+    def locate_fed(self, address: Address) -> list[Located]:
+        """What feeding an address replaces: the input of that name or, failing that, the value."""
+        nodes = [node for node in self.nodes if node.kind is Kind.INPUT and node.result.name == address]
         if nodes and self.is_state(nodes[0].result):
-            return tuple(node.result for node in nodes if node.live is nodes[0].live)
+            nodes = [node for node in nodes if node.live is nodes[0].live]
         # A placeholder is its name, however often the cell that declares it ran.
-        if len(nodes) > 1 and not all(node.op == "placeholder" for node in nodes):
-            places = list(dict.fromkeys(str(node.source) for node in nodes))
+        elif len(nodes) > 1 and not all(node.op == "placeholder" for node in nodes):
+            labels = some(f"`{self.addresses.labels.get(node.result, address)}`" for node in nodes)
             raise Refusal(
-                f"The name `{name}` is ambiguous: {len(nodes)} inputs have it, used at {_some(places)}.\n"
-                "Prune the graph to one result, or name the input that you mean with `nbkit.feed`."
+                f"The name `{address}` is ambiguous: {len(nodes)} inputs have it, used at "
+                f"{some(str(node.source) for node in nodes)}.\n"
+                f"Feed one of {labels}, or prune the graph to one result."
             )
-        if not nodes and self.find(name) in self.merged:
+        if nodes:
+            return [Located(node.result) for node in nodes]
+        try:
+            located = self.addresses.locate(address, gradients=False)
+        except Unknown:
+            self.locate(address)
+            raise Refusal(f"`{address}` is a gradient, which can be fetched but not fed.") from None
+        if located.value in self.merged:
             raise Refusal(
-                f"`{name}` was merged with an equal value. Feed it to the graph from before `simplify`."
+                f"`{address}` was merged with an equal value. Feed it to the graph from before `simplify`."
             )
-        return tuple(node.result for node in nodes) or (self.find(name),)
-
-    def with_gradients(self, names: Iterable[str]) -> Program:
-        """Let names such as `w.grad` be found, by reading those gradients at the end."""
-        program = self
-        for name in names:
-            if name.endswith(".grad") and name not in program.names:
-                of = program.find(name.removesuffix(".grad"))
-                value = Value(of.shape, of.dtype, of.device, False, of.site)
-                value.name, value.memory = name, -of.memory
-                node = Node("grad", torch.Tensor.grad.__get__, (of,), {}, value, of.site)  # type: ignore
-                program = program.but(nodes=(*program.nodes, node), names={**program.names, name: value})
-        return program
+        return [located]
 
     def lint(self) -> None:
         """Check the invariants that every pass must keep."""
@@ -173,17 +190,6 @@ class Program:
             assert made.isdisjoint(node.outputs), f"{node} makes a value again"
             made.update(node.outputs)
         assert made.issuperset(self.names.values()), "a name has no value"
-
-    def _unknown(self, name: str) -> str:
-        inputs = [node.name for node in self.inputs if node.name]
-        known = list(dict.fromkeys([*inputs, *self.results(), *self.names]))
-        if self.startup and name in self.startup.names:
-            return f"`{name}` only initialises state, so it is in `graph.startup` and not in this graph."
-        if not known:
-            return f"There is no value named `{name}`, and nothing named has been recorded."
-        close = difflib.get_close_matches(name, known)
-        listed = _some([f"`{other}`" for other in dict.fromkeys(close + known)])
-        return f"There is no value named `{name}` in this graph. It has {listed}."
 
 
 def with_inputs(nodes: Iterable[Node], known: Mapping[Value, Node] | None = None) -> tuple[Node, ...]:
@@ -214,8 +220,3 @@ def source_of(value: Value, known: Node | None = None) -> Node:
         f"{f', with the oldest passes of the loop at {loop}' if loop else ''}. "
         "Feed it, or raise `nbkit.workspace().limit` and record again",
     )
-
-
-def _some(items: list[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more

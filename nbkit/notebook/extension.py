@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from IPython.core.interactiveshell import InteractiveShell
 
+from nbkit.notebook import magics, picture_magics
 from nbkit.notebook.cells import Cells
-from nbkit.notebook.magics import Magics
-from nbkit.notebook.picture_magics import PictureMagics
+from nbkit.notebook.commands import Command
+from nbkit.notebook.completion import Completer
 
-_loaded: dict[int, tuple[Cells, list[Any]]] = {}
+# Every `Command` in these files is a magic.
+_FILES = [
+    magics,
+    picture_magics,
+]
+COMMANDS = [item for file in _FILES for item in vars(file).values() if isinstance(item, Command)]
+
+_loaded: dict[int, tuple[Cells, Completer]] = {}
 
 
-def load(shell: Any) -> None:
+def load(shell: InteractiveShell) -> None:
     unload(shell)
-    cells, magics = _loaded[id(shell)] = Cells(shell), [Magics(shell), PictureMagics(shell)]
-    shell.register_magics(*magics)
+    cells, completer = _loaded[id(shell)] = Cells(shell), Completer(COMMANDS)
+    for command in COMMANDS:
+        command.register(shell)
+    completer.connect(shell)
     cells.connect()
 
 
-def unload(shell: Any) -> None:
+def unload(shell: InteractiveShell) -> None:
     if id(shell) not in _loaded:
         return
-    cells, magics = _loaded.pop(id(shell))
+    cells, completer = _loaded.pop(id(shell))
     cells.disconnect()
-    for group in magics:
-        for kind, names in group.magics.items():
-            for name in names:
-                shell.magics_manager.magics[kind].pop(name, None)
-        shell.magics_manager.registry.pop(type(group).__name__, None)
+    completer.disconnect(shell)
+    for table in shell.magics_manager.magics.values():
+        for command in COMMANDS:
+            table.pop(command.name, None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from nbkit.api import workspaces
+from nbkit.graph.errors import NOTHING_RECORDED
 from nbkit.graph.live import has_no_value
 from nbkit.graph.node import Value, dtype_text, shape_text
 from nbkit.observe.trace import Trace
@@ -39,10 +40,13 @@ class Overview:
         return f"<p>{html.escape(self.title)}</p><table>{table}</table>"
 
 
-def of_workspace() -> Overview:
+def of_workspace(inner: bool = False) -> Overview:
     with modes.paused():
         workspaces.read_variables()
         recording = workspaces.recording_of()
+        values = recording.named()
+        if inner:
+            values |= {a: v for a, v in recording.program().addresses.all().items() if a not in values}
         rows = [
             (
                 name,
@@ -51,12 +55,13 @@ def of_workspace() -> Overview:
                 _summary(value, recording.trace),
                 value.site.quote(),
             )
-            for name, value in recording.named().items()
+            for name, value in values.items()
         ]
     name = workspaces.current().name
     others = ", ".join(other for other in workspaces.named if other != name)
     title = f"Workspace {name}: {len(recording.nodes)} nodes, mode {modes.get_mode()}."
-    return Overview(title + (f" Others: {others}." if others else ""), rows)  # type: ignore[arg-type]
+    title += f" Others: {others}." if others else ""
+    return Overview(title if recording.nodes else f"{title} {NOTHING_RECORDED}", rows)  # type: ignore[arg-type]
 
 
 def _summary(value: Value, trace: Trace) -> str:

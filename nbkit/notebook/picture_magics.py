@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from argparse import Namespace
 
-from IPython.core import magic
 from IPython.core.error import UsageError
-from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.core.interactiveshell import InteractiveShell
 
 import nbkit
 from nbkit.api import workspaces
 from nbkit.graph.backward import with_backward
-from nbkit.notebook.magics import NAMES, evaluate, parse, split_feeds
+from nbkit.notebook.commands import NAMES, argument, command
 from nbkit.record import modes
 
 _OPTIONS = ("depth", "module", "direction", "parameters", "backward")
@@ -32,45 +31,40 @@ def _with_backward(names: list[str], updates: bool = False) -> nbkit.Graph:
         return nbkit.Graph(with_backward(nbkit.get_graph()._program, graph._program, updates), graph._trace)
 
 
-@magic.magics_class
-class PictureMagics(magic.Magics):
-    @magic_arguments()
-    @NAMES
-    @argument("-o", "--output", metavar="FILE", help="also write an .svg, .png, .pdf, .dot or .html file")
-    @argument("--depth", type=int, metavar="N", help="open N levels of modules and functions")
-    @argument("--module", metavar="PATH", help="draw only this module, such as model.blocks.0")
-    @argument("--direction", choices=("down", "right"), help="the way that the arrows run")
-    @argument("--parameters", action="store_true", help="give parameters and buffers their own boxes")
-    @argument("--backward", action="store_true", help="show the gradient's path and what updates write")
-    @argument("--startup", action="store_true", help="draw the graph that initialises the state")
-    @magic.line_magic
-    def graph(self, line: str) -> Any:
-        """Draw the recording, or what the names depend on."""
-        from nbkit.draw.options import Options
+@command(
+    NAMES,
+    argument("-o", "--output", metavar="FILE", help="also write an .svg, .png, .pdf, .dot or .html file"),
+    argument("--depth", type=int, metavar="N", help="open N levels of modules and functions"),
+    argument("--module", metavar="PATH", help="draw only this module, such as model.blocks.0"),
+    argument("--direction", choices=("down", "right"), help="the way that the arrows run"),
+    argument("--parameters", action="store_true", help="give parameters and buffers their own boxes"),
+    argument("--backward", action="store_true", help="show the gradient's path and what updates write"),
+    argument("--startup", action="store_true", help="draw the graph that initialises the state"),
+)
+def graph(shell: InteractiveShell, args: Namespace) -> object:
+    """Draw the recording, or what the names depend on."""
+    from nbkit.draw.options import Options
 
-        args = parse(self.graph, line)
-        options = {name: getattr(args, name) for name in _OPTIONS}
-        graph = _with_backward(args.names, updates=True) if args.backward else nbkit.get_graph(*args.names)
-        drawn = _marked(graph.startup if args.startup else graph)
-        try:
-            drawn._drawing.options = Options(**options)
-            if args.output is not None:
-                drawn.draw(args.output, **options)
-            elif args.depth is not None or args.module is not None:
-                # A bad option should fail the cell, which an error while displaying does not.
-                drawn.to_dot(**options)
-        except (ValueError, OSError) as error:
-            raise UsageError(str(error)) from None
-        return drawn
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    graph = _with_backward(args.names, updates=True) if args.backward else nbkit.get_graph(*args.names)
+    drawn = _marked(graph.startup if args.startup else graph)
+    try:
+        drawn._drawing.options = Options(**options)
+        if args.output is not None:
+            drawn.draw(args.output, **options)
+        elif args.depth is not None or args.module is not None:
+            # A bad option should fail the cell, which an error while displaying does not.
+            drawn.to_dot(**options)
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
+    return drawn
 
-    @magic_arguments()
-    @NAMES
-    @magic.line_magic
-    def explore(self, line: str) -> Any:
-        """Explore the recording, or what the names depend on: fold, search, inspect and step.
 
-        Add `input=EXPR` to step through a trial on another input, as in `%explore loss x=other`.
-        """
-        head, feeds = split_feeds(line)
-        graph = _with_backward(parse(self.explore, head).names)
-        return _marked(graph).explore(evaluate(self.shell, feeds))
+@command(NAMES, feeds=True)
+def explore(shell: InteractiveShell, args: Namespace) -> object:
+    """Explore the recording, or what the names depend on: fold, search, inspect and step.
+
+    Add `input=EXPR` to step through a trial on another input, as in `%explore loss x=other`.
+    """
+    graph = _with_backward(args.names)
+    return _marked(graph).explore(args.feed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import re
 import sys
@@ -14,9 +15,12 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.origin import ModuleInfo
+from nbkit.graph.program import Program
 from nbkit.source.files import is_library, is_ours, notebook
 
 _HISTORY = ("In", "Out")
+# A longer one holds data, not layers.
+_LONGEST_LIST = 256
 
 
 def namespaces(frame: FrameType | None = None) -> list[Mapping[str, Any]]:
@@ -75,12 +79,29 @@ def variable_of(wanted: Any, spaces: list[Mapping[str, Any]], lines: Sequence[st
     return None
 
 
+def path_to(module: torch.nn.Module, spaces: list[Mapping[str, Any]]) -> str | None:
+    """Its key in one of `spaces`, or its place in a plain list or dict there, such as `layers.0`."""
+    for space in spaces:
+        for name, item in list(space.items()):
+            if item is module and name != "self":
+                return name
+        for name, item in variables(space):
+            if type(item) in (list, tuple, dict) and len(item) <= _LONGEST_LIST:
+                for key, inner in list(item.items() if type(item) is dict else enumerate(item)):
+                    if inner is module and re.fullmatch(r"\w+", str(key)):
+                        return f"{name}.{key}"
+    return None
+
+
 class Modules:
     """The modules that a recording has met, each under its path from the user's variable."""
 
     def __init__(self) -> None:
         self._known: dict[int, ModuleInfo] = {}
         self._named: set[ModuleInfo] = set()
+        # Those that a graph has, which can no longer be renamed; and the copy that has each one's new name.
+        self._sealed: weakref.WeakSet[ModuleInfo] = weakref.WeakSet()
+        self._renamed: weakref.WeakKeyDictionary[ModuleInfo, ModuleInfo] = weakref.WeakKeyDictionary()
 
     def get(self, module: torch.nn.Module) -> ModuleInfo | None:
         info = self._known.get(id(module))
@@ -97,6 +118,9 @@ class Modules:
             info = self._info(module)
             # A layer that has its own variable is still known best as part of its model.
             if not info.path or (by_user and (info not in self._named or "." not in info.path)):
+                if info in self._sealed and info.path not in ("", path):
+                    self._renamed[info] = self._known[id(module)] = dataclasses.replace(info)
+                    info = self._renamed[info]
                 info.path = path
                 added.append((module, info))
             if by_user:
@@ -108,6 +132,17 @@ class Modules:
                     attribute,
                 )
         return added
+
+    def as_named_now(self, program: Program, seal: bool) -> Program:
+        """A graph never changes, so a module that one has is renamed only in copies, for later graphs."""
+        if seal:
+            self._sealed.update(self._known.values())
+        return program.with_modules(self._latest) if self._renamed else program
+
+    def _latest(self, info: ModuleInfo) -> ModuleInfo:
+        while info in self._renamed:
+            info = self._renamed[info]
+        return info
 
     def owner_of(self, tensor: torch.Tensor, likely: ModuleInfo | None) -> tuple[ModuleInfo, str, str] | None:
         """(module, attribute, role) for a tensor that a known module holds."""

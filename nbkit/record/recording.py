@@ -132,7 +132,7 @@ class Recording:
     def program(self, cells: Collection[int] | None = None, also: Collection[Value] = ()) -> Program:
         self.watch.check()
         nodes = without_logged_reads(self.nodes)
-        return _as_named_now(
+        return self._as_named_now(
             assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also), seal=True
         )
 
@@ -140,7 +140,7 @@ class Recording:
         """The nodes as they were recorded, with the ones that made the state: a cause is often among those."""
         self.watch.check()
         nodes = assemble.without_replaced(self.nodes, also)
-        return _as_named_now(assemble.recent(nodes, self.tracker.names, len(nodes)))
+        return self._as_named_now(assemble.recent(nodes, self.tracker.names, len(nodes)))
 
     def own(self, value: Value) -> Value:
         """The recording's own value, of which a program may have a renamed copy."""
@@ -157,7 +157,10 @@ class Recording:
 
     def recent(self) -> Program:
         self.watch.check()
-        return _as_named_now(assemble.recent(self.nodes, self.tracker.names))
+        return self._as_named_now(assemble.recent(self.nodes, self.tracker.names))
+
+    def _as_named_now(self, program: Program, seal: bool = False) -> Program:
+        return self.tracker.modules.as_named_now(_with_new_names(program, seal), seal)
 
     def _drop_replaced(self) -> None:
         self.nodes[:] = assemble.without_replaced(self.nodes, self._waiting())
@@ -189,7 +192,7 @@ class Recording:
             self.tracker.forget_dead()
 
 
-def _as_named_now(program: Program, seal: bool = False) -> Program:
+def _with_new_names(program: Program, seal: bool = False) -> Program:
     """A graph never changes, so a value that one has is renamed only in copies, which later graphs get."""
     values = [*program.producer, *(program.startup.producer if program.startup else ())]
     for value in values if seal else ():

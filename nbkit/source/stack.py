@@ -10,10 +10,11 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
-from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, innermost
+from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site, Variable, innermost
 from nbkit.source import syntax
 from nbkit.source.callers import Stretch, stretch_between
 from nbkit.source.files import Spot, notebook
+from nbkit.source.variables import frames_of, variables_of
 
 
 class Place(Site):
@@ -41,7 +42,11 @@ class Place(Site):
     @cached_property
     def frames(self) -> tuple[Frame, ...]:  # type: ignore[override]
         start = self.spots.index(self.own[0]) if self.own else 0
-        return tuple(spot.frame for spot in self.spots[start:])
+        return frames_of(self.spots[start:])
+
+    @cached_property
+    def variables(self) -> tuple[Variable, ...]:  # type: ignore[override]
+        return variables_of(self.stretch.spots, len(self.frames) - 1)
 
     @cached_property
     def source(self) -> Frame:  # type: ignore[override]

@@ -14,6 +14,7 @@ from nbkit.graph.node import HOOKS, Ambient, Guard, Kind, Node, Value, new_memor
 from nbkit.graph.origin import Frame, ModuleInfo, Run, Scope, Site
 from nbkit.graph.program import Program
 from nbkit.store import calls, data
+from nbkit.store.addresses import read_addresses
 from nbkit.store.modules import attribute_name, read_modules
 from nbkit.store.optimizers import OptimizerReader
 from nbkit.store.steps import read_step
@@ -30,6 +31,7 @@ def read(document: Entry, storages: Mapping[str, torch.Tensor]) -> Program:
     reader = _Reader(document, storages)
     startup = document.get("startup", dict, None)
     main = reader.program(Entry(document.get("main", dict)), startup and reader.program(Entry(startup), None))
+    read_addresses(document, main, reader.sites, reader.scopes, reader.values)
     # Nobody can call `train()` on a stand-in, so each starts as the graph needs it.
     for scope in main.flags:
         if (module := scope.module.get()) is not None:

@@ -13,6 +13,7 @@ from nbkit.graph.origin import Frame, ModuleInfo, Scope, Site
 from nbkit.graph.program import Program
 from nbkit.graph.startup import made_by, startup_for
 from nbkit.store import calls, data, portable
+from nbkit.store.addresses import returns_of
 from nbkit.store.modules import ModuleWriter, is_free_attribute
 from nbkit.store.optimizers import OptimizerWriter
 from nbkit.store.portable import NotPortable
@@ -68,6 +69,9 @@ class _Writer:
 
     def result(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         programs = {"startup": self.startup and self._program(self.startup), "main": self._program(self.main)}
+        returns = [
+            entry for p in (self.startup, self.main) if p for entry in returns_of(p, self.scopes, self.values)
+        ]
         document = {
             "frames": self.frames.entries,
             "runs": self.runs.entries,
@@ -82,6 +86,7 @@ class _Writer:
             "sources": self.sources.entries,
             "values": self.values.entries,
             "nodes": self.nodes.entries,
+            "returns": returns,
         }
         return document | programs, self.tensors.storages()
 
@@ -203,7 +208,8 @@ class _Writer:
         return brief(entry)
 
     def _site(self, site: Site) -> dict[str, Any]:
-        return {"frames": [self.frames(frame) for frame in site.frames], "run": self.runs(site.run)}
+        entry = {"frames": [self.frames(frame) for frame in site.frames], "run": self.runs(site.run)}
+        return entry | brief({"variables": [brief(variable._asdict()) for variable in site.variables]})
 
     def _path(self, info: ModuleInfo) -> dict[str, Any]:
         return brief({"path": info.path, "class": info.kind, "module": self.modules.table(info.get())})

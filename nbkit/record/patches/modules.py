@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn import Module
 from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.origin import ModuleInfo, Scope
@@ -62,7 +64,8 @@ def _calling(original: Any, patches: Patches) -> Any:
             training = module.__dict__["training"]
         except KeyError:
             training = module.training
-        stack.base, stack.scope, stack.module_call = place, Scope(info, scope, place, training), code
+        own = Scope(info, scope, place, training)
+        stack.base, stack.scope, stack.module_call = place, own, code
         # Two frames fewer to run, and to walk for each op.
         run = module.forward if is_torchs and compat.only_forwards(module) else partial(original, module)
         try:
@@ -72,6 +75,10 @@ def _calling(original: Any, patches: Patches) -> Any:
             raise
         finally:
             stack.base, stack.scope = base, scope
+        value = recorder.tracker.known(result)
+        own.result = value.tracked if value is not None else _identities(recorder, result)
+        if args and result is args[0] and value is not None:
+            _note_passing(recorder, own, place)
         if place.target is not None:
             recorder.tracker.name_result(place.target, result, place.target_is_top)
         return result
@@ -80,20 +87,44 @@ def _calling(original: Any, patches: Patches) -> Any:
     return call
 
 
+def _identities(recorder: Recorder, result: object) -> tuple[Tracked | None, ...] | None:
+    """The first tensor in each item of a tuple, a dict or a dataclass."""
+    if dataclasses.is_dataclass(result) and not isinstance(result, dict):
+        result = [getattr(result, field.name, None) for field in dataclasses.fields(result)]
+    if not isinstance(result, (tuple, list, dict)):
+        return None
+    found: list[Tracked | None] = []
+    for item in result.values() if isinstance(result, dict) else result:
+        tensors = leaves(item, torch.Tensor)
+        value = recorder.tracker.known(tensors[0]) if tensors else None
+        if tensors and value is None:
+            # A later tensor must not be taken for the first.
+            break
+        found.append(value and value.tracked)
+    return tuple(found)
+
+
+def _note_passing(recorder: Recorder, scope: Scope, place: Place) -> None:
+    """A call that returns its argument, as `nn.Identity` does, may have no node to be found by."""
+    scope.passed_on, nodes = True, recorder.recording.nodes
+    if scope.parent is not None:
+        scope.parent.passing += (scope,)
+    elif not (nodes and nodes[-1].scope and nodes[-1].scope.outermost is scope):
+        with compat.set_aside(recorder):
+            node = recorder.effect(Kind.SETTING, "pass", primitives.nothing, (), {}, place)
+        node.scope, node.quiet = scope, True
+
+
 def _meet(recorder: Recorder, module: Module) -> ModuleInfo:
     tracker, scope = recorder.tracker, recorder.recording.stack.scope
     with compat.set_aside(recorder):
-        parent = scope and scope.module.get()
-        attribute = (
-            next((name for name, child in parent.named_children() if child is module), None)
-            if parent
-            else None
-        )
         if scope is None:
             tracker.meet_modules(naming.namespaces())
         if tracker.modules.get(module) is None:
-            prefix = f"{scope.module.path}." if scope else ""
-            tracker.meet(module, prefix + (attribute or type(module).__name__), by_user=False)
+            parent = scope and scope.module.get()
+            spaces = naming.namespaces() if parent is None else [compat.children_of(parent), vars(parent)]
+            name = naming.path_to(module, spaces) or type(module).__name__
+            tracker.meet(module, f"{scope.module.path}.{name}" if scope else name, by_user=False)
     info = tracker.modules.get(module)
     assert info is not None
     return info
