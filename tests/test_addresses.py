@@ -81,8 +81,8 @@ def test_replacing_or_editing_recomputes_what_follows(nb, path):
         assert_close(graph.run({address: patch}, "loss"), want)
         assert_close(graph.run({address: lambda out: patch}, "loss"), want)
         for scale in (0.5, -2):
-            want = hooked(net, other, path, lambda out: out * scale)[0]
-            assert_close(graph.run({"x": other, address: lambda out: out.mul_(scale)}, "loss"), want)
+            want = hooked(net, other, path, lambda out, by=scale: out * by)[0]
+            assert_close(graph.run({"x": other, address: lambda out, by=scale: out.mul_(by)}, "loss"), want)
     assert_close(patch, before)
 
 
@@ -114,7 +114,9 @@ def test_ops_and_variables_inside_a_call(nb):
     assert_close(nbkit.fetch("net.x"), hooked(net, x, "blocks.1")[1])
 
 
-@pytest.mark.parametrize("address", ["scores", "fc", "net.softmax", "net.blocks.0.matmul", "net.blocks", "nte"])
+@pytest.mark.parametrize(
+    "address", ["scores", "fc", "net.softmax", "net.blocks.0.matmul", "net.blocks", "nte"]
+)
 def test_what_a_refusal_offers_works_as_typed(nb, address):
     record(nb)
     with pytest.raises(nbkit.Refusal) as refusal:
@@ -174,7 +176,7 @@ def test_variables_in_library_code(nb):
     ],
 )
 def test_a_value_that_was_not_kept_is_refused_once_its_state_has_changed(nb, change):
-    net, x = record(nb, rows=200)
+    record(nb, rows=200)
     nb(change)
     for address in ("net.first", "net.blocks.0.grad"):
         with pytest.raises(nbkit.Refusal, match=f"`%replay {address}`"):
@@ -218,7 +220,14 @@ def test_a_module_that_returns_its_argument_is_not_replaced_by_guesswork():
 
 def test_a_loaded_graph_has_the_same_addresses(nb, tmp_path):
     record(nb)
-    asked = ["net.first", "net.blocks.0", "net.blocks.0.skip", "net.blocks.1.mixed", "net.x#2", "net.first.grad"]
+    asked = [
+        "net.first",
+        "net.blocks.0",
+        "net.blocks.0.skip",
+        "net.blocks.1.mixed",
+        "net.x#2",
+        "net.first.grad",
+    ]
     for graph in (nbkit.get_graph(), nbkit.get_graph(*asked)):
         graph.save(tmp_path / "graph")
         assert_close(nbkit.load(tmp_path / "graph").run(fetch=asked), [nbkit.fetch(a) for a in asked])
@@ -226,7 +235,7 @@ def test_a_loaded_graph_has_the_same_addresses(nb, tmp_path):
 
 def test_a_file_of_the_first_version_has_module_outputs():
     graph = nbkit.load(Path(__file__).parent / "fixtures" / "graph-v1.nbkit")
-    asked = ["model.1", "model.2", "model.3", "model", "score", "logits", "model.grad"]
+    asked = ["model.1", "model.2", "model.3", "model", "score.logits", "logits", "model.grad"]
     y = torch.tensor([0, 2, 1])
     normed, active, *same, logits, gradient = graph.run({"x": torch.randn(3, 4), "y": y}, asked, trial=True)
     assert_close([active, *same], [normed.relu(), logits, logits, logits])

@@ -114,24 +114,33 @@ class Modules:
         if self._info(root) in self._named:
             return []
         added = []
+        seats: dict[int, tuple[ModuleInfo, object, str]] = {}
         for path, module in root.named_modules(prefix=name):
             info = self._info(module)
             # A layer that has its own variable is still known best as part of its model.
             if not info.path or (by_user and (info not in self._named or "." not in info.path)):
-                if info in self._sealed and info.path not in ("", path):
-                    self._renamed[info] = self._known[id(module)] = dataclasses.replace(info)
-                    info = self._renamed[info]
-                info.path = path
+                info = self._moved(module, path)
                 added.append((module, info))
+            elif info.seat and info.seat[0] in self._renamed:
+                # It keeps its path, but its seat has to be in the parent's new copy.
+                info = self._moved(module, info.path)
             if by_user:
                 self._named.add(info)
-            for attribute, child in module.named_children():
-                self._info(child).seat = self._info(child).seat or (
-                    info,
-                    compat.children_of(module),
-                    attribute,
+            if info not in self._sealed:
+                info.seat = (
+                    (self._latest(info.seat[0]), *info.seat[1:]) if info.seat else seats.get(id(module))
                 )
+            for attribute, child in module.named_children():
+                seats.setdefault(id(child), (info, compat.children_of(module), attribute))
         return added
+
+    def _moved(self, module: torch.nn.Module, path: str) -> ModuleInfo:
+        info = self._info(module)
+        if info in self._sealed:
+            self._renamed[info] = self._known[id(module)] = dataclasses.replace(info)
+        info = self._info(module)
+        info.path = path
+        return info
 
     def as_named_now(self, program: Program, seal: bool) -> Program:
         """A graph never changes, so a module that one has is renamed only in copies, for later graphs."""
