@@ -10,6 +10,7 @@ from nbkit.api import workspaces
 from nbkit.api.targets import Target, pruned
 from nbkit.explain.report import Incident
 from nbkit.graph.program import Program
+from nbkit.graph.reach import reach
 from nbkit.observe.trace import Stopped
 from nbkit.observe.trainings import Pulse
 from nbkit.record import modes
@@ -42,8 +43,8 @@ def fit(
         raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
     incidents = workspaces.current()._incidents
     with modes.paused():
-        program, _, fetched = replayer.resolve((), names)
-        stepper = Stepper(program, [fetched[name] for name in names], replayer._kind)
+        program, fetched, _ = reach(replayer.program, names)
+        stepper = Stepper(program, fetched, replayer._kind)
         pulse = Pulse(workspaces.recording_of().watch.trainings, replayer.program)
         try:
             columns = loop.fit(stepper, batches, epochs, pulse)

@@ -11,8 +11,8 @@ from typing import Any
 from nbkit.graph.addresses import Address, Addresses, Located, Unknown, some
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
-from nbkit.graph.step import LoopStep
 from nbkit.graph.origin import ModuleInfo, Scope
+from nbkit.graph.step import LoopStep
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -10,8 +11,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import nbkit
 from nbkit.api import workspaces
+from nbkit.graph.node import Kind, Node
 from nbkit.notebook import overview
-from nbkit.notebook.commands import NAMES, argument, command
+from nbkit.notebook.commands import NAMES, STEP, argument, command
 from nbkit.record import modes
 
 _CAVEATS = """\
@@ -97,6 +99,7 @@ def workspace(shell: InteractiveShell, args: Namespace) -> object:
 
 @command(
     NAMES,
+    STEP,
     argument("--update", action="store_true", help="run for real: draw afresh and keep the updates"),
     feeds=True,
 )
@@ -107,9 +110,21 @@ def replay(shell: InteractiveShell, args: Namespace) -> object:
     `%replay loss x=torch.randn(8, 4) model.fc=lambda out: out * mask`.
     """
     __tracebackhide__ = True
-    graph = nbkit.get_graph(*args.names)
+    graph = nbkit.get_graph(*args.names, step=args.step)
     fetch = args.names[0] if len(args.names) == 1 else args.names or None
-    return graph.run(args.feed, fetch, trial=not args.update)
+    results = graph.run(args.feed, fetch, trial=not args.update)
+    recorded = reversed(workspaces.recording_of().nodes)
+    if args.update and args.step is None and not _trains(graph.nodes) and _trains(recorded):
+        names = " ".join(args.names)
+        print(
+            f"Nothing was trained: no backward pass or update leads to `{names}`. "
+            f"`%replay {names} --step --update` runs one training step."
+        )
+    return results
+
+
+def _trains(nodes: Iterable[Node]) -> bool:
+    return any(node.kind is Kind.BACKWARD for node in nodes)
 
 
 @command(
