@@ -14,6 +14,7 @@ from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import facts
 from nbkit.graph.program import Program, with_inputs
 from nbkit.graph.reach import keeps_its_gradient, passes_reaching, reach
+from nbkit.observe.trace import Recorded
 from nbkit.record.deferred import realize
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.recording import Recording
@@ -54,6 +55,13 @@ def _variable(recording: Recording, value: Value) -> torch.Tensor | None:
     if tensor is not None:
         deferred.make_real(tensor)
     return tensor
+
+
+def at_hand(program: Program, located: Located) -> torch.Tensor | None:
+    """Without computing anything. State is given as it is now."""
+    if located.moment is None or located.value.live is not None:
+        return Recorded().tensor(located.value)
+    return _kept(program, located.value, located.moment)
 
 
 def _kept(program: Program, value: Value, moment: int) -> torch.Tensor | None:

@@ -67,14 +67,14 @@ class Addresses:
                     return address
         return self.labels.get(value, value.name or "?")
 
-    def all(self) -> dict[str, Value]:
+    def all(self) -> dict[str, Located]:
         """Each module output and variable at its latest, in the order that they were made."""
         found = {}
         for address in (*self._names, *self.index.calls, *self.index.variables):
             with contextlib.suppress(Refusal):
                 if located := self._find(address, explain=False):
-                    found[address] = located.value
-        return dict(sorted(found.items(), key=lambda pair: self.index.position[pair[1]]))
+                    found[address] = located
+        return dict(sorted(found.items(), key=lambda pair: self.index.position[pair[1].value]))
 
     def starting_with(self, text: str) -> list[str]:
         index = self.index

@@ -8,22 +8,24 @@ from dataclasses import dataclass
 import torch
 
 from nbkit.api import workspaces
+from nbkit.api.recall import at_hand
 from nbkit.graph.errors import NOTHING_RECORDED
 from nbkit.graph.live import has_no_value
 from nbkit.graph.node import Value, dtype_text, shape_text
-from nbkit.observe.trace import Trace
 from nbkit.record import modes
+from nbkit.record.outdated import outdated_values
 
-_HEADINGS = ("name", "shape", "dtype", "summary", "origin")
+_HEADINGS = ("name", "shape", "dtype", "summary", "origin", "outdated")
 
 
 @dataclass(frozen=True)
 class Overview:
     title: str
-    rows: list[tuple[str, ...]]
+    # The headings, then a row for each value.
+    table: list[tuple[str, ...]]
 
     def __repr__(self) -> str:
-        table = [_HEADINGS, *self.rows] if self.rows else []
+        table = self.table
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in table)
         return "\n".join([self.title, *lines])
@@ -36,36 +38,42 @@ class Overview:
                 + "</tr>"
             )
 
-        table = row(_HEADINGS, "th") + "".join(row(cells, "td") for cells in self.rows) if self.rows else ""
+        table = "".join(row(cells, "td" if number else "th") for number, cells in enumerate(self.table))
         return f"<p>{html.escape(self.title)}</p><table>{table}</table>"
 
 
 def of_workspace(inner: bool = False) -> Overview:
+    """With `inner`, the outputs of modules and the variables of functions too."""
     with modes.paused():
         workspaces.read_variables()
         recording = workspaces.recording_of()
-        values = recording.named()
+        tensors = {name: (value, recording.trace.tensor(value)) for name, value in recording.named().items()}
         if inner:
-            values |= {a: v for a, v in recording.program().addresses.all().items() if a not in values}
+            program = recording.program()
+            for address, located in program.addresses.all().items():
+                tensors.setdefault(address, (located.value, at_hand(program, located)))
+        marks = outdated_values(recording, recording.nodes)
         rows = [
             (
                 name,
                 shape_text(value.shape),
                 dtype_text(value.dtype),
-                _summary(value, recording.trace),
+                _summary(value, tensor),
                 value.site.quote(),
+                str(marks.get(value.tracked, "")),
             )
-            for name, value in values.items()
+            for name, (value, tensor) in tensors.items()
         ]
     name = workspaces.current().name
     others = ", ".join(other for other in workspaces.named if other != name)
     title = f"Workspace {name}: {len(recording.nodes)} nodes, mode {modes.get_mode()}."
     title += f" Others: {others}." if others else ""
-    return Overview(title if recording.nodes else f"{title} {NOTHING_RECORDED}", rows)  # type: ignore[arg-type]
+    width = len(_HEADINGS) - (not any(row[-1] for row in rows))
+    table = [row[:width] for row in (_HEADINGS, *rows)] if rows else []
+    return Overview(title if recording.nodes else f"{title} {NOTHING_RECORDED}", table)
 
 
-def _summary(value: Value, trace: Trace) -> str:
-    tensor = trace.tensor(value)
+def _summary(value: Value, tensor: torch.Tensor | None) -> str:
     if tensor is None:
         return (
             "placeholder"

@@ -2,9 +2,111 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+import torch
+
+from nbkit import compat
+from nbkit.graph.live import Tracked, has_no_value
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.record.recording import Recording
+from nbkit.record.tracker import name_of
+from nbkit.source.files import notebook
+
+
+class Outdated(NamedTuple):
+    """Why a value is not what the notebook would give now, and the cell that would put that right."""
+
+    reason: str
+    cell: int | None
+    # False where it only follows from an outdated value.
+    is_cause: bool = True
+
+    def __str__(self) -> str:
+        return self.reason if self.cell is None else f"{self.reason}; run In[{self.cell}] again"
+
+
+def outdated_nodes(recording: Recording, nodes: Sequence[Node]) -> dict[Node, Outdated]:
+    """For the nodes of a graph of this recording. Call `read_variables` first."""
+    values = outdated_values(recording, nodes)
+    return {node: values[v.tracked] for node in nodes for v in node.outputs if v.tracked in values}
+
+
+def outdated_values(recording: Recording, nodes: Sequence[Node]) -> dict[Tracked, Outdated]:
+    """The same by `Value.tracked`, with the notebook's variables whether or not `nodes` make them."""
+    found: dict[Tracked, Outdated] = {}
+    # For the values that make all that follows them outdated: what to call them.
+    spreading: dict[Tracked, str] = {}
+    for name, value in recording.tracker.names.items():
+        if (
+            name in notebook.variables
+            and not value.declared
+            and (mark := _of_variable(recording, name, value))
+        ):
+            found[value.tracked] = mark
+            if isinstance(notebook.variables[name], torch.Tensor) and not value.site.run.replaced:
+                spreading[value.tracked] = name
+    if not spreading and not any(node.site.run.replaced for node in nodes):
+        return found
+    newest = {**dict(_created(recording.nodes)), **recording.tracker.names}
+    for node in nodes:
+        cell = node.site.run.cell
+        for value in node.inputs if cell is not None else ():
+            if old := _superseded(value, cell, newest):
+                found[value.tracked] = Outdated(
+                    f"`{old}` was made anew in In[{newest[old].site.run.cell}]", cell
+                )
+                spreading[value.tracked] = old
+        source = next((spreading[v.tracked] for v in node.inputs if v.tracked in spreading), None)
+        for value in node.outputs if source and not node.site.run.replaced else ():
+            found.setdefault(value.tracked, Outdated(f"it comes from the old `{source}`", cell, False))
+        spreading.update({value.tracked: source for value in node.outputs if source})
+    return found
+
+
+def _of_variable(recording: Recording, name: str, value: Value) -> Outdated | None:
+    held, made_in = notebook.variables[name], value.site.run.cell
+    if not isinstance(held, torch.Tensor):
+        return Outdated(f"`{name}` is no longer a tensor", made_in)
+    if held is not value.tracked.ref():
+        return Outdated(f"`{name}` was assigned again, unrecorded", _last_to_assign(name) or made_in)
+    if value.live is not None:
+        return None
+    unwritten = value.memory > 0 and value.memory not in recording.tracker.written and not has_no_value(held)
+    if unwritten and compat.version(held) != value.tracked.version:
+        return Outdated(f"`{name}` was changed in place, unrecorded", made_in)
+    if value.site.run.replaced:
+        return Outdated(f"the cell that made `{name}` has run again without making it", None)
+    return None
+
+
+def _superseded(value: Value, used_in: int, newest: dict[str, Value]) -> str | None:
+    """The name of a value whose cell has made another since this use. `h = h + 1` can be run twice."""
+    name = name_of(value) if value.site.run.replaced else None
+    if name is None or name not in newest or newest[name].tracked is value.tracked:
+        return None
+    return name if (value.site.run.cell or 0) < used_in < (newest[name].site.run.cell or 0) else None
+
+
+def _created(nodes: Iterable[Node]) -> Iterator[tuple[str, Value]]:
+    for node in nodes:
+        value = node.result
+        if type(value) is Value and value.live and value.live.created and node.kind is not Kind.INPUT:
+            yield name_of(value) or "", value
+
+
+def _last_to_assign(name: str) -> int | None:
+    for number, source in reversed(list(enumerate(notebook.history))):
+        # A cell that does not parse did not run.
+        with contextlib.suppress(SyntaxError):
+            parts = ast.walk(ast.parse(source)) if name in source else ()
+            if any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in parts):
+                return number
+    return None
 
 
 def warn_if_hidden(recording: Recording, name: object) -> None:
