@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nbkit.api.compare import compare
 from nbkit.api.graph import Graph
 from nbkit.api.recorded import fetch, get_graph, load, trace
 from nbkit.api.why import why
@@ -18,6 +19,7 @@ __all__ = [
     "NodeError",
     "Refusal",
     "Report",
+    "compare",
     "feed",
     "fetch",
     "get_graph",

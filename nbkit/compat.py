@@ -393,6 +393,11 @@ PRIVATE_OPS = """
     torch._sample_dirichlet torch._standard_gamma torch._shape_as_tensor torch._sparse_sum
     torch.Tensor._nnz torch.Tensor._indices torch.Tensor._values torch.nn.init._no_grad_trunc_normal_
 """.split()
+# Each of the CPU's kernels for attention, with the GPU's, which has the FLOP formula for both.
+ATTENTION_KERNELS = (
+    ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention"),
+    ("_scaled_dot_product_flash_attention_for_cpu_backward", "_scaled_dot_product_flash_attention_backward"),
+)
 # A check on a tensor's contents that `torch.export` keeps in its graph.
 assert_in_graph = torch._assert_async
 # Where a sequence or chain of schedulers keeps its members, in itself and in its `state_dict()`.

@@ -30,6 +30,9 @@ from nbkit.replay.replayer import Replayer
 if TYPE_CHECKING:
     from nbkit.api.drawing import Drawing
 
+if TYPE_CHECKING:
+    from nbkit.explain.cost_table import CostTable
+
 
 class Graph:
     """A recording that can be drawn, replayed and saved. It never changes.
@@ -146,6 +149,13 @@ class Graph:
     def steps(self, feed: Mapping[str, Any] | None = None) -> list[Step]:
         """Make a trial one node at a time, and return a list of the steps with their values."""
         return steps_of(self._program, *stepped(self._replayer, feed or {}))
+
+    def cost(self, feed: Mapping[str, Any] | None = None, by: str = "line") -> CostTable:
+        """Time, FLOPs and memory by "line", "module" or "op". A graph with no values is not run."""
+        __tracebackhide__ = True
+        from nbkit.api.measure import cost
+
+        return cost(self._replayer, feed, by)
 
     def to_dot(self, **options: Any) -> Any:
         """The picture as a `graphviz.Digraph`. The options are those of `draw`."""

@@ -44,3 +44,28 @@ class Cost:
                 if (amount := getattr(cost, name)) is not None:
                     setattr(total, name, (getattr(total, name) or 0) + amount)
         return total
+
+
+def seconds_text(seconds: float) -> str:
+    """
+    >>> seconds_text(0.00123), seconds_text(75)
+    ('1.23 ms', '75 s')
+    """
+    return _scaled(seconds * 1e6, ("µs", "ms", "s"))
+
+
+def bytes_text(count: int) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+
+
+def flops_text(count: int) -> str:
+    return _scaled(count, ("", "k", "M", "G", "T", "P"))
+
+
+def _scaled(amount: float, units: tuple[str, ...]) -> str:
+    """Three digits, in the largest unit that there is one of. Each unit is a thousand of the one before."""
+    power = 0
+    while amount >= 999.5 and power < len(units) - 1:
+        amount, power = amount / 1000, power + 1
+    number = f"{amount:.3g}" if 1 <= amount < 999.5 else f"{amount:,.{int(0 < amount < 1)}f}"
+    return f"{number} {units[power]}".rstrip()
