@@ -10,7 +10,7 @@ NET = "net = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True))\nx = -torch.o
 
 
 def offered(nb, line):
-    return nb.shell.Completer.complete(line_buffer=line, cursor_pos=len(line))[1]
+    return nb.shell.complete(None, line, len(line))[1]
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)

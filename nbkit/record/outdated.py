@@ -50,12 +50,10 @@ def outdated_values(recording: Recording, nodes: Sequence[Node]) -> dict[Tracked
             found[value.tracked] = mark
             if isinstance(notebook.variables[name], torch.Tensor) and not value.site.run.replaced:
                 spreading[value.tracked] = name
-    if not spreading and not any(node.site.run.replaced for node in nodes):
-        return found
     newest = {**dict(_created(recording.nodes)), **recording.tracker.names}
     for node in nodes:
         cell = node.site.run.cell
-        for value in node.inputs if cell is not None else ():
+        for value in node.inputs if cell is not None and not node.site.run.replaced else ():
             if old := _superseded(value, cell, newest):
                 found[value.tracked] = Outdated(
                     f"`{old}` was made anew in In[{newest[old].site.run.cell}]", cell
