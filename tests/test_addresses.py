@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from test_docs import EXAMPLE, output_of
 from torch import nn
 from torch.testing import assert_close
 
@@ -275,3 +276,25 @@ def test_a_module_is_renamed_only_in_later_graphs(nb):
     nb("model = nn.Sequential(layer)")
     assert (nbkit.get_graph().nodes[-1].module, first.nodes[-1].module) == ("model.0", "layer")
     assert_close(nbkit.fetch("model.0"), first.run(fetch="layer"))
+
+
+def test_the_manuals_recipes_give_what_hooks_give(nb, capsys):
+    nb("%unload_ext nbkit")
+    page = (Path(__file__).parent.parent / "docs" / "addresses.md").read_text(encoding="utf-8")
+    for source, shown in EXAMPLE.findall(page):
+        output, succeeded = output_of(nb, source, capsys)
+        assert output == shown if shown else succeeded, output
+    net, model, seen = nb["net"], nb["model"], []
+
+    def keep(module, args, out):
+        seen.append(out)
+
+    with net[1].register_forward_hook(keep):
+        (slopes,) = torch.autograd.grad(net(nb["image"]).max(), seen)
+    assert_close(nb["cam"], (slopes.mean((2, 3), keepdim=True) * seen[0]).sum(1).relu())
+    assert nb["cam"].any()
+    mlp = model.transformer.h[1].mlp
+    with mlp.register_forward_hook(keep):
+        assert_close(nb["attention"], model(nb["clean"], output_attentions=True).attentions[2])
+    with mlp.register_forward_hook(lambda *ignored: seen[-1]):
+        assert_close(nb["patched"], model(nb["spoiled"]).logits)
