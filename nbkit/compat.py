@@ -391,6 +391,8 @@ PRIVATE_OPS = """
     torch._nested_tensor_from_mask torch._nested_tensor_from_mask_left_aligned torch._weight_norm
     torch._pack_padded_sequence torch._pad_packed_sequence torch._C._nn.pad_sequence
     torch._sample_dirichlet torch._standard_gamma torch._shape_as_tensor torch._sparse_sum
+    torch._foreach_lerp_ torch._foreach_add_ torch._foreach_sub_ torch._foreach_div_ torch._foreach_copy_
+    torch._amp_foreach_non_finite_check_and_unscale_ torch._amp_update_scale_
     torch.Tensor._nnz torch.Tensor._indices torch.Tensor._values torch.nn.init._no_grad_trunc_normal_
 """.split()
 # Each of the CPU's kernels for attention, with the GPU's, which has the FLOP formula for both.

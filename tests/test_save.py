@@ -359,7 +359,7 @@ def scheduled(make):
         (lambda model: trainer(model, Mine(model.parameters())), "`Mine` is not among"),
         (hooked_optimizer, "has hooks"),
         (hooked_parameter, "has a gradient hook"),
-        (scheduled(lambda o: schedules.LambdaLR(o, lambda epoch: 1)), "`LambdaLR` is not among"),
+        (scheduled(lambda o: schedules.LambdaLR(o, lambda epoch: torch.rand(()))), "step's number alone"),
         (scheduled(lambda o: schedules.CyclicLR(o, 0, 1, scale_fn=lambda x: 1)), "holds a function of yours"),
     ],
 )

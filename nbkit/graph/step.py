@@ -70,6 +70,12 @@ def carry(states: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> Non
         torch.autograd.graph.increment_version(state)
 
 
+def step_unless(optimizer: torch.optim.Optimizer, overflows: Sequence[torch.Tensor]) -> None:
+    """What a `GradScaler` does with an optimizer."""
+    if not any(flag.item() for flag in overflows):
+        optimizer.step()
+
+
 def size_case(tensors: Sequence[torch.Tensor], dims: Sequence[int], cases: Sequence[Sizes]) -> int:
     """Which of the recorded sizes a batch has. Any other counts as the first, whose guards then refuse it.
 

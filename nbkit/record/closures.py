@@ -27,6 +27,9 @@ class Rebuilt:
     def __init__(self, function: types.FunctionType, frozen: dict[str, Any]) -> None:
         self.function, self.frozen = function, frozen
         self.__name__ = function.__name__
+        # The modules that it can call, each with its `training` flag, for a step to set.
+        seen = (item for item in frozen.values() if isinstance(item, torch.nn.Module))
+        self.flags = [(module, module.training) for model in seen for module in model.modules()]
 
     def __call__(self, tensors: dict[str, Any]) -> types.FunctionType:
         old, seen = self.function, self.frozen | tensors

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Node
+from nbkit.graph.node import Built, Node
 from nbkit.graph.origin import ModuleInfo, Scope
 from nbkit.graph.program import Program
+from nbkit.graph.structure import leaves
 from nbkit.observe.observer import Observer
 
 
@@ -27,7 +28,8 @@ class Conditions:
         self.observers: tuple[Observer, ...] = ()
         if program.step is not None:
             # An op has its flag among its arguments. Only a node that runs Python can ask a module.
-            self.observers = (_Flags(self._flagged),) if any(node.opaque for node in nodes) else ()
+            calls = [node.args for node in nodes if node.opaque]
+            self.observers = (_Flags(self._flagged, calls),) if calls else ()
             self._flagged = []
         self._seated = list({scope.module: scope for scope in called if _is_seated(scope)}.values())
         # Both are entries in dicts, so one pass tells whether all is well. It is made before every run.
@@ -64,8 +66,8 @@ class _Flags(Observer):
 
     selection = "nodes that run Python"
 
-    def __init__(self, scopes: Sequence[Scope]) -> None:
-        self._needed = [(scope.module.get(), scope.training) for scope in scopes]
+    def __init__(self, scopes: Sequence[Scope], arguments: object) -> None:
+        self._needed = [*((scope.module.get(), scope.training) for scope in scopes), *_seen_by(arguments)]
         self._found: list[tuple[torch.nn.Module, bool]] = []
 
     def wants(self, node: Node) -> bool:
@@ -80,6 +82,13 @@ class _Flags(Observer):
     def close(self) -> None:
         while self._found:
             module, module.training = self._found.pop()
+
+
+def _seen_by(arguments: object) -> Iterator[tuple[torch.nn.Module, bool]]:
+    """The modules that closures can call. No node shows those calls."""
+    for built in leaves(arguments, Built):
+        yield from getattr(built.func, "flags", ())
+        yield from _seen_by(built.args)
 
 
 def _is_seated(scope: Scope) -> bool:

@@ -46,8 +46,9 @@ class Stepper:
         self.size = self.step.size
         # Where the last step made NaNs, if it did.
         self.spoiled: Spoiled | None = None
-        owned = (Field(program.own(f.value), f.path, f.batch, f.drawn) for f in self.step.fields)
-        self._fields = [field for field in owned if field.value in program.producer]
+        self._every = [Field(program.own(f.value), f.path, f.batch, f.drawn) for f in self.step.fields]
+        # A pruned step may not use them all.
+        self._fields = [field for field in self._every if field.value in program.producer]
         self._bound: dict[Hashable, tuple[Sentinel, list[_Place]]] = {}
 
     def run(self, batches: Sequence[object], *observers: Observer) -> Results:
@@ -89,7 +90,7 @@ class Stepper:
             paths = {field: _adapted(field.path, batch) for field in fields if field.path is not None}
             return [_Place(f.value, number, path) for f, path in paths.items() if _has(batch, path)]
         # With no loader to go by, only a batch of just these fields is sure to mean them.
-        every = [field for field in self.step.fields if field.batch == number]
+        every = [field for field in self._every if field.batch == number]
         if len(parts) != len(every) or any(field.path is None for field in every):
             raise Refusal(self._lacks(every, batch))
         places = [_Place(field.value, number, parts[int(field.path[0])]) for field in fields if field.path]

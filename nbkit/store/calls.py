@@ -42,6 +42,7 @@ _ON_OBJECTS: dict[str, Any] = {
     "module.zero_grad": primitives.call_method,
     "optimizer.set_options": primitives.set_options,
     "optimizer.step": primitives.call_method,
+    "optimizer.step_unless": step.step_unless,
     "optimizer.zero_grad": primitives.call_method,
     "scheduler.step": primitives.call_method,
     "generator.manual_seed": primitives.call_method,

@@ -20,6 +20,7 @@ from nbkit.source.files import FUNCTIONS
 from nbkit.source.stack import Place
 
 _PICKS = ("getitem", "index_select", "narrow", "select", "take")
+_FILLS = ("fill", "zero")
 
 
 class Batches:
@@ -44,9 +45,7 @@ class Batches:
         """The fields among the inputs of the kept nodes, and whether their paths are only their order."""
         inputs = [value for value in inputs if not self._is_state(value)]
         handed = [self._handed[value] for value in inputs if value in self._handed]
-        others = [
-            v for v in inputs if v not in self._handed and (v in self._sliced or self.comparison.varies(v))
-        ]
+        others = [v for v in inputs if v not in self._handed and (v in self._sliced or self._differs(v))]
         order = {value: position for position, value in enumerate(self.program.producer) if value in others}
         others.sort(key=order.__getitem__)
         numbered = list(zip(others, self._batch_numbers(others)))
@@ -66,6 +65,12 @@ class Batches:
             fields.append(Field(value, (counts[number],) if known else None, number))
             counts[number] += 1
         return fields, True
+
+    def _differs(self, value: Value) -> bool:
+        first = next(iter(self._users[value]), None)
+        # `torch.Tensor(8, 1).fill_(1)` begins with whatever was in memory.
+        overwritten = first and value.memory in first.writes and (first.random or plain(first) in _FILLS)
+        return not overwritten and self.comparison.varies(value)
 
     def _from_loaders(self) -> dict[Value, Field]:
         loop = self.comparison.steps.loop.syntax
@@ -162,16 +167,13 @@ class Batches:
                 if len(numbers_in(node)) > 1 and self.comparison.has_varying_numbers(node):
                     found[node.result] = None
             elif picks and not indices:
-                if self.comparison.has_varying_numbers(node, (int, np.integer, np.ndarray)):
+                varies = self.comparison.has_varying_numbers(node, (int, np.integer, np.ndarray))
+                if varies or not self.comparison.others:
                     found[node.result] = node.inputs[0]
             elif picks and all(self._is_choice(index, found) for index in indices):
                 found[node.result] = node.inputs[0]
-            elif (
-                node.inputs
-                and is_a(node, Family.JOIN | Family.CAST)
-                and all(v in found and not v.name for v in node.inputs)
-            ):
-                found[node.result] = next(map(found.get, node.inputs), None)
+            elif _packs(node) and all(value in found and not value.name for value in node.inputs):
+                found[node.result] = found[node.inputs[0]]
         for value, data in found.items():
             if value.name is None and data is not None and data.name:
                 self.names[value] = data.name
@@ -236,6 +238,12 @@ class Batches:
             Field(value, (position,) if value in drawn or _stands_out(value, values) else None, drawn=True)
             for position, value in enumerate(values)
         ]
+
+
+def _packs(node: Node) -> bool:
+    """Whether it only finishes a batch, which is `x` in `x = data[i : i + 8].float()`."""
+    named = node.name is not None and is_a(node, Family.CAST | Family.RESHAPE)
+    return bool(node.inputs) and (named or is_a(node, Family.JOIN))
 
 
 def _stands_out(value: Value, among: Sequence[Value]) -> bool:

@@ -20,7 +20,8 @@ from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.numbers import Numbers
 from nbkit.record.loops.outside import Outside
 from nbkit.record.loops.passes import Steps, Stretch, Training, differentiates, latest_loops, place_of
-from nbkit.record.loops.select import Selection
+from nbkit.record.loops.scaler import scaled_steps, skipping
+from nbkit.record.loops.select import Selection, changed_by_hand
 from nbkit.record.recording import Recording
 from nbkit.source.loops import loops_around
 
@@ -35,7 +36,7 @@ def step_of(
     """Step `number` of the latest training loop in the recording, or in some of its cells."""
     training = Training(recording.program(cells))
     for steps in latest_loops(training, recording.handed):
-        if _trains(recording, steps):
+        if _trains(steps):
             return _Cut(recording, steps, _chosen(steps, number)).program(find)
     if training.gradients:
         raise Refusal(
@@ -48,11 +49,13 @@ def step_of(
     )
 
 
-def _trains(recording: Recording, steps: Steps) -> bool:
+def _trains(steps: Steps) -> bool:
     """A loop that only computes gradients, for a saliency map say, is no training loop."""
     step = steps.held[steps.last]
-    if any(map(step.training.updates, step.body)) or not step.training.gradients:
+    if any(map(step.training.updates, step.body)):
         return True
+    if not step.training.gradients:
+        return bool(changed_by_hand(Comparison(steps, step)))
     results = [value for node in step.body if differentiates(node) for value in node.outputs]
     results += [value for node in step.body for value in node.outputs if value.memory < 0]
     return not descendants(step.body, results).keys().isdisjoint(Comparison(steps, step).handed_on.values())
@@ -81,6 +84,8 @@ class _Cut:
         self.whole = step.training.program
         self.comparison = Comparison(steps, step)
         self.nodes = self._candidates()
+        self.scaled = dict(scaled_steps(self.nodes))
+        self.nodes = [node for node in self.nodes if not any(node in reads for reads in self.scaled.values())]
         self.batches = Batches(self.comparison, self.nodes, recording.handed)
 
     def _candidates(self) -> list[Node]:
@@ -116,7 +121,7 @@ class _Cut:
             asked = {name: value for name, value in found.names.items() if value in targets}
         given = self.batches.given
         selection = Selection(self.comparison, self.nodes, given)
-        selection.grow(targets)
+        selection.grow([*targets, *(read.inputs[0] for reads in self.scaled.values() for read in reads)])
         kept = selection.with_draws()
         made = {value for node in kept for value in node.outputs}
         used = [*(value for node in kept for value in node.inputs), *selection.carried.values(), *targets]
@@ -127,6 +132,7 @@ class _Cut:
         batch = [field.value for field in fields if not field.drawn]
         numbers = Numbers(self.comparison, [node for node in kept if node in self.step.part], batch)
         general = numbers.generalised()
+        general |= {node: [skipping(node, reads)] for node, reads in self.scaled.items()}
 
         outside = Outside(self.recording, self.comparison)
         first, last = outside.carrying(selection.carried)

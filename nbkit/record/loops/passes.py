@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise
 
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
-from nbkit.record.loops.handed import Handed
+from nbkit.record.loops.handed import Batch, Handed
 from nbkit.source.files import Spot
 from nbkit.source.loops import Loop, comes_before, loops_around
 from nbkit.source.stack import Place
@@ -75,6 +75,17 @@ class Training:
             return False
         by_hand = node.kind is Kind.OP and node.scope is None and node.op not in _SWITCHES
         return steps_optimizer(node) or (by_hand and not self.trained.isdisjoint(node.writes))
+
+    @cached_property
+    def followed_by(self) -> dict[Place, Place]:
+        """For each backward pass, the update that comes next in its own cell."""
+        pairs: dict[Place, Place] = {}
+        update: Node | None = None
+        for node in reversed(self.nodes):
+            update = node if self.updates(node) else update
+            if update is not None and differentiates(node) and node.site.run is update.site.run:
+                pairs.setdefault(place_of(node), place_of(update))
+        return pairs
 
     def has_effect(self, node: Node) -> bool:
         if node.kind in (Kind.BACKWARD, Kind.UPDATE):
@@ -155,14 +166,16 @@ class Steps:
 
 
 def latest_loops(training: Training, handed: Handed) -> Iterator[Steps]:
-    """The loops that compute gradients, the latest first; failing those, the ones that write tensors."""
-    anchors = training.gradients or [node for node in training.nodes if node.writes and node.scope is None]
+    """The loops that compute gradients, the latest first; failing those, any loop, which may update by hand."""
+    anchors = training.gradients or [n for n in training.nodes if n.kind is Kind.OP and n.scope is None]
     tried: list[Loop] = []
-    for anchor in {node.site: node for node in reversed(anchors)}.values():
-        if any(loop.holds(place_of(anchor)) for loop in tried if loop.syntax is not None):
+    sites = set()
+    for anchor in reversed(anchors):
+        if anchor.site in sites:
             continue
+        sites.add(anchor.site)
         around = _loops_that_train(training, anchor)
-        if (around[-1].syntax is None and not training.gradients) or around[-1] in tried:
+        if around[-1] in tried or (around[-1].syntax is None and not training.gradients):
             continue
         tried.append(around[-1])
         steps = _steps(training, around[-1], anchor)
@@ -172,17 +185,14 @@ def latest_loops(training: Training, handed: Handed) -> Iterator[Steps]:
 
 def _loops_that_train(training: Training, anchor: Node) -> list[Loop]:
     """The loops around a backward pass, as far in as the one whose pass is a step."""
-    # Each backward pass, with the update that follows it in its own cell.
-    pairs: dict[Place, Place] = {}
-    update: Node | None = None
-    for node in reversed(training.nodes):
-        if node.site.run is anchor.site.run:
-            update = node if training.updates(node) else update
-            if update is not None and differentiates(node):
-                pairs.setdefault(place_of(node), place_of(update))
+    pairs = training.followed_by
 
     def shared(place: Place) -> list[Loop]:
-        return [loop for loop in loops_around(place) if loop.holds(pairs.get(place, place))]
+        return [
+            loop
+            for loop in loops_around(place)
+            if loop.holds(pairs.get(place, place)) and not loop.fetches(place)
+        ]
 
     own = shared(place_of(anchor))
     # A critic may be trained in a loop of its own, inside the one that trains the generator.
@@ -198,19 +208,31 @@ def _on_whole_batches(
     giving = [loop for loop in around if loop.syntax in sources]
     if not giving or giving[-1] == steps.loop:
         return steps
-    wide = _steps(training, giving[-1], anchor)
+
+    def batch_of(step: Stretch) -> list[Batch]:
+        return [
+            batch
+            for node in step.backward[:1]
+            for batch in handed.of(node)
+            if batch.source is giving[-1].syntax
+        ]
+
+    starts = {step.body[0] for earlier, step in pairwise(steps.held) if batch_of(step) != batch_of(earlier)}
+    wide = _steps(training, giving[-1], anchor, starts)
     alike = len(wide.held) > 1 and wide.held[-1].effects == wide.held[-2].effects
     return wide if alike and len(steps.held) <= _MOST_UPDATES * len(wide.held) else steps
 
 
-def _steps(training: Training, loop: Loop, anchor: Node) -> Steps:
+def _steps(training: Training, loop: Loop, anchor: Node, starts: Container[Node] = ()) -> Steps:
     holds = cache(loop.holds)
     inside = [node for node in training.nodes if holds(place_of(node))]
     in_place = any(map(training.updates, inside))
     # A loop that rebinds its weights writes nothing, and so each pass with a gradient is a step.
     lines = {training.line(node) for node in inside if differentiates(node)} or {training.line(anchor)}
     ends = {n for n in inside if (training.updates(n) if in_place else training.line(n) in lines)}
-    rounds = list(_rounds(training, loop, {node for node in ends if node.guard is None and not node.error}))
+    rounds = list(
+        _rounds(training, loop, {node for node in ends if node.guard is None and not node.error}, starts)
+    )
     if len(rounds) > 1 and _is_cut_short(rounds):
         rounds.pop()
     forgotten = _forgotten_rounds(rounds, ends)
@@ -223,8 +245,11 @@ def _steps(training: Training, loop: Loop, anchor: Node) -> Steps:
     return Steps(loop, held, forgotten // period)
 
 
-def _rounds(training: Training, loop: Loop, ends: set[Node]) -> Iterator[Stretch]:
-    """The stretches of the program that each end with a pass that has one of `ends`."""
+def _rounds(training: Training, loop: Loop, ends: set[Node], starts: Container[Node]) -> Iterator[Stretch]:
+    """The stretches of the program that each end with a pass that has one of `ends`.
+
+    A pass that is all one inner loop shows no step backwards, so `starts` has to tell where it begins.
+    """
     holds, fetches = cache(loop.holds), cache(loop.fetches)
 
     @cache
@@ -242,7 +267,8 @@ def _rounds(training: Training, loop: Loop, ends: set[Node]) -> Iterator[Stretch
     current, update = Stretch(training), None
     for node in training.nodes:
         place = place_of(node)
-        if update and starts_anew(place, place_of(update), node in ends and node.op == update.op):
+        again = node in ends and update is not None and node.op == update.op
+        if update and (node in starts or starts_anew(place, place_of(update), again)):
             yield current
             current, update = Stretch(training), None
         if place.run is loop.run:

@@ -5,14 +5,33 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from nbkit.graph import primitives
-from nbkit.graph.depend import dependencies, is_view
+from nbkit.graph.depend import dependencies, descendants, is_view
 from nbkit.graph.node import HOOKS, Kind, Node, Value
-from nbkit.graph.ops import plain
+from nbkit.graph.ops import Family, is_a, plain
 from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.passes import differentiates
 
 # What a running mean does to its old value. A total that is only added to is logging.
 _DECAYS = ("mul", "lerp")
+
+
+def changed_by_hand(comparison: Comparison) -> list[Node]:
+    """In a loop with no autograd: the nodes that update what may be weights, in place or by reassigning."""
+    body = comparison.step.body
+    made = {value for node in body for value in node.outputs}
+    outside = {v for node in body for v in node.inputs if v not in made and not comparison.varies(v)}
+    handed_on = comparison.handed_on
+    weights = [v for v in (*outside, *handed_on) if v.shape and v.dtype and v.dtype.is_floating_point]
+    memories = {value.memory for value in weights}
+    new = {handed_on[old] for old in weights if handed_on.get(old) in descendants(body, [old])}
+    return [
+        node
+        for node in body
+        if (not memories.isdisjoint(node.writes) or not new.isdisjoint(node.outputs))
+        and node.scope is None
+        and not (is_a(node, Family.INDEX) and comparison.has_varying_numbers(node))
+        and not is_a(node, Family.JOIN)
+    ]
 
 
 class Selection:
@@ -41,14 +60,14 @@ class Selection:
         body = [node for node in self.nodes if node in self._body and not node.error]
         roots = {node for node in body if self._trains(node)}
         regular = [node for node in body if self.comparison.is_regular(node)]
+        if not self.training.gradients:
+            roots.update(changed_by_hand(self.comparison))
         self._close(roots, targets)
-        if not any(map(self.training.updates, self.kept)):
-            roots.update(self._made[new] for new in self.carried.values() if new in self._made)
         core = set(self.kept)
         averages = [new for old, new in self._handed_on.items() if self._is_average(new, old.memory, core)]
         for node in regular:
             written = self._lasting.intersection(node.writes)
-            if written and (not self.training.gradients or self._is_average(node, min(written), core)):
+            if written and self._is_average(node, min(written), core):
                 roots.add(node)
         while True:
             self._close(roots, [*targets, *averages])

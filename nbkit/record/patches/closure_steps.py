@@ -17,6 +17,7 @@ from nbkit.graph import primitives
 from nbkit.graph.node import Built, Kind, Node
 from nbkit.graph.ops import Op
 from nbkit.record.calls import record_call
+from nbkit.graph.structure import leaves
 from nbkit.record.closures import capture
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import Recorder
@@ -38,8 +39,9 @@ def step_with_closure(
     parameter = inspect.signature(method).parameters.get("closure")
     optional = parameter is not None and parameter.default is None
     if optional and method.__module__.startswith("torch.optim."):
-        node, result = _torchs_own(recorder, place, optimizer, step, closure)
-    elif optional and isinstance(recorder, Immediate):
+        return _torchs_own(recorder, place, optimizer, step, closure)
+    own = _own_tensors(recorder, optimizer)
+    if optional and isinstance(recorder, Immediate):
         node, result = _watched(recorder, place, optimizer, step, closure)
     else:
         call = (optimizer, "step", closure)
@@ -47,8 +49,17 @@ def step_with_closure(
         node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
     node.kind = Kind.UPDATE
     if node.opaque:
+        own |= _own_tensors(recorder, optimizer)
+        node.touches = tuple(value for value in node.touches if id(value.tracked.ref()) not in own)
         recorder.recording.handed.note(node, place, recorder.tracker.known)
     return node, result
+
+
+def _own_tensors(recorder: Recorder, optimizer: Optimizer) -> dict[int, torch.Tensor]:
+    """Its history and the gradients. The step reaches these on its own, and they are no inputs."""
+    with compat.set_aside(recorder):
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if recorder.runs]
+    return {id(tensor): tensor for tensor in leaves([*optimizer.state.values(), gradients], torch.Tensor)}
 
 
 def _torchs_own(

@@ -1,0 +1,35 @@
+"""A `GradScaler` skips the update when a gradient has overflowed, which it provokes now and then.
+
+Recorded, that is a read of a flag and a branch. A step would refuse at the first overflow, so it tests
+the flag itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from nbkit.graph.node import Node
+from nbkit.graph.step import step_unless
+from nbkit.record.loops.passes import place_of, steps_optimizer
+
+_SCALER = torch.amp.GradScaler.__module__
+
+
+def scaled_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Node]]]:
+    """Each optimizer step that a scaler took, with the guards on the flags that it read first."""
+    reads: list[Node] = []
+    for node in nodes:
+        spots = place_of(node).spots
+        if not spots or spots[-1].package != _SCALER:
+            continue
+        if node.guard is not None and node.guard.what == "value":
+            reads.append(node)
+        elif steps_optimizer(node) and reads and len(node.args) == 2 and not node.kwargs:
+            yield node, reads
+            reads = []
+
+
+def skipping(step: Node, reads: Sequence[Node]) -> Node:
+    return step.copy(func=step_unless, args=(step.args[0], [read.inputs[0] for read in reads]))
