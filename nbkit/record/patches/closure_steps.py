@@ -16,8 +16,8 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Built, Kind, Node
 from nbkit.graph.ops import Op
-from nbkit.record.calls import record_call
 from nbkit.graph.structure import leaves
+from nbkit.record.calls import record_call
 from nbkit.record.closures import capture
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import Recorder
