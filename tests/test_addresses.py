@@ -219,6 +219,14 @@ def test_a_module_that_returns_its_argument_is_not_replaced_by_guesswork():
         graph.run({"skip": x * 2})
 
 
+@pytest.mark.parametrize("passing", ["nn.Dropout().eval()", "nn.Identity()"])
+def test_it_is_replaced_where_its_caller_keeps_no_other_hold_on_the_tensor(nb, passing):
+    nb(f"{MODEL}net, x = nn.Sequential(nn.Linear(4, 4), {passing}, nn.Softmin(0), nn.Tanh()), torch.ones(4)")
+    nb("class Twice(nn.Module):\n    def forward(self, h):\n        return h + h.sin()\nnet[2] = Twice()")
+    nb("%immediate_on\nloss = net(x).square().sum()\n%mode off")
+    assert_close(nb("%replay loss net.1=torch.exp"), hooked(nb["net"], nb["x"], "1", torch.exp)[0])
+
+
 def test_a_loaded_graph_has_the_same_addresses(nb, tmp_path):
     record(nb)
     asked = [

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
-from nbkit.graph.addresses import Address
+from nbkit.graph.addresses import Address, Located
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Node, Value
 from nbkit.graph.program import Program
 from nbkit.graph.prune import prune
 from nbkit.graph.reach import reach
 from nbkit.observe.trace import Recorded
+from nbkit.record.outdated import warn_if_hidden
+from nbkit.record.recording import Recording
 
 Target = Address | torch.Tensor
 
@@ -54,3 +56,12 @@ def holding(program: Program, tensor: torch.Tensor) -> tuple[Value, str]:
     if value := next((v for v in values if v.live is not None and seen.own_gradient(v) is tensor), None):
         return value, ".grad"
     raise Refusal("That tensor is not in the recording. Was it made in mode `off`, or in another workspace?")
+
+
+def addressed(recording: Recording, address: Address) -> Located:
+    """What an address means to `nbkit.fetch`. Labels such as `%17` are those of the whole graph's listing."""
+    names = recording.tracker.names
+    warn_if_hidden(recording, address)
+    if isinstance(address, str) and address in names:
+        return Located(names[address])
+    return recording.program().locate(address)

@@ -58,10 +58,10 @@ class Addresses:
                 raise
         return self._find(address) or self._find(_dotted(address)) or self._refuse(address)
 
-    def of(self, value: Value) -> str:
-        """The most telling address that leads to this value."""
+    def of(self, value: Value, word: str = "") -> str:
+        """The most telling address that leads to this value; if possible, one that ends in `word`."""
         value = self.index.by_identity.get(value.tracked, value)
-        for address in self._spellings(value):
+        for address in sorted(self._spellings(value), key=lambda text: not f"{text}#".count(f".{word}#")):
             with contextlib.suppress(Refusal):
                 if (found := self._find(address, explain=False)) and found.value is value:
                     return address
@@ -114,7 +114,8 @@ class Addresses:
         if isinstance(found, Located):
             return found
         if (found or latest) and explain:
-            candidates = some(f"`{self.of(value)}`" for value in found or latest)
+            word = address.rpartition(".")[2]
+            candidates = some(f"`{self.of(value, word)}`" for value in found or latest)
             raise Refusal(f"The name `{address}` is ambiguous. It could be {candidates}.")
         return None
 

@@ -113,6 +113,8 @@ class Scope:
     # Whether that is the tensor that it was given, and the calls inside it that did so: they may have no node.
     passed_on: bool = False
     passing: tuple[Scope, ...] = ()
+    # Its caller kept no other hold on that tensor, as in `x = self.drop(x)`.
+    taken_over: bool = False
 
     def outward(self) -> Iterator[Scope]:
         scope: Scope | None = self

@@ -14,6 +14,7 @@ import torch
 from nbkit.graph.addresses import SNAPSHOT, Address, Located
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import HOOKS, Ambient, Kind, Node, Value, new_memory
+from nbkit.graph.origin import Scope
 from nbkit.graph.program import Program
 from nbkit.graph.structure import replace
 
@@ -97,7 +98,7 @@ class _Rewrite:
             i for i, node in enumerate(self.index.nodes) if value in node.inputs and node.kind is Kind.OP
         ]
         if call.scope.passed_on and made not in self.index.writes.get(value.memory, ()):
-            if len(users) > 1:
+            if len(users) > 1 and not self._is_sole_holder(call.scope, value):
                 label = self.program.addresses.labels[value]
                 raise Refusal(
                     f"`{address}` returned the very tensor that it was given, at {call.scope.site.quote()}\n"
@@ -106,6 +107,15 @@ class _Rewrite:
             return value
         inside = any(made < i <= moment for i in (*users, *self.index.writes.get(value.memory, ())))
         return self._fork(address, value, moment) if inside or self.program.is_state(value) else value
+
+    def _is_sole_holder(self, scope: Scope, value: Value) -> bool:
+        """A tensor from outside the caller may be held by any code further out."""
+        if not scope.taken_over or scope.parent is None:
+            return False
+        start = self.index.call_of[scope.parent].start
+        return not any(
+            v.memory == value.memory and (v.live or at < start) for v, at in self.index.position.items()
+        )
 
     def gradient(self, address: str, located: Located) -> Value:
         value, moment = located.value, self.moment(located)

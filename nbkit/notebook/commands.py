@@ -129,7 +129,7 @@ def split_feeds(line: str) -> tuple[str, dict[str, str]]:
     head = [line[: marks[0].start() if marks else len(flat)]]
     feeds: dict[str, str] = {}
     for mark, end in zip(marks, [*(mark.start() for mark in marks[1:]), len(flat)]):
-        text = line[mark.end() : end].strip()
+        text = line[mark.end() : end].strip().removesuffix(";")
         if mark[1] is None:
             head.append(text)
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 from nbkit.graph.origin import Frame, Variable
@@ -26,6 +27,40 @@ def frames_of(spots: Sequence[Spot]) -> tuple[Frame, ...]:
 def variables_of(spots: Sequence[Spot], depth: int) -> tuple[Variable, ...]:
     """For the call that `spots` end in, whose frame is at `depth` of its stack."""
     return tuple(_follow(spots, depth, None, None, False))
+
+
+@functools.lru_cache(maxsize=1024)
+def gives_up_argument(spot: Spot) -> bool:
+    """Whether the function can reach the call's argument afterwards only through the call's result."""
+    *around, call = spot.path
+    if not isinstance(call, ast.Call) or not call.args:
+        return False
+    given = call.args[0]
+    if not isinstance(given, ast.Name):
+        return isinstance(given, ast.BinOp) or (
+            isinstance(given, ast.Call) and ast.unparse(given).startswith("self.")
+        )
+    function = next((node for node in reversed(around) if isinstance(node, FUNCTIONS)), None)
+    if function is None or not _replaces(around[-1], given.id):
+        return False
+    return not any(_reads(statement, given.id, call.lineno) for statement in ast.iter_child_nodes(function))
+
+
+def _replaces(statement: ast.AST, name: str) -> bool:
+    return isinstance(statement, ast.Assign) and [ast.unparse(target) for target in statement.targets] == [
+        name
+    ]
+
+
+def _reads(node: ast.AST, name: str, before: int) -> bool:
+    """Whether code above that line uses the variable, other than for its type or to make its next value."""
+    if getattr(node, "lineno", 0) > before or _replaces(node, name):
+        return False
+    if isinstance(node, ast.Attribute) and node.attr in ("shape", "size", "dtype", "device"):
+        return False
+    if isinstance(node, ast.Name):
+        return node.id == name and isinstance(node.ctx, ast.Load)
+    return any(_reads(child, name, before) for child in ast.iter_child_nodes(node))
 
 
 def _follow(

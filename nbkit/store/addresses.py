@@ -25,7 +25,13 @@ def returns_of(program: Program, scopes: Table, values: Table) -> Iterator[dict[
             item and (values(index.by_identity[item]) if item in index.by_identity else -1) for item in items
         ]
         yield brief(
-            {"scope": scopes(scope), "values": found, "several": several, "passed_on": scope.passed_on}
+            {
+                "scope": scopes(scope),
+                "values": found,
+                "several": several,
+                "passed_on": scope.passed_on,
+                "taken_over": scope.taken_over,
+            }
         )
 
 
@@ -43,7 +49,7 @@ def read_addresses(
             None if at is None else Tracked() if at == -1 else pick(values, at).tracked for at in positions
         ]
         scope.result = tuple(items) if entry.flag("several") else next(iter(items), None)
-        scope.passed_on = entry.flag("passed_on")
+        scope.passed_on, scope.taken_over = entry.flag("passed_on"), entry.flag("taken_over")
         if scope.passed_on and scope.parent is not None:
             scope.parent.passing += (scope,)
 

@@ -26,6 +26,7 @@ from nbkit.record.spy import Spy
 from nbkit.record.tracker import new_value
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place
+from nbkit.source.variables import gives_up_argument
 
 
 def install(patches: Patches) -> None:
@@ -109,6 +110,7 @@ def _note_passing(recorder: Recorder, scope: Scope, place: Place) -> None:
     scope.passed_on, nodes = True, recorder.recording.nodes
     if scope.parent is not None:
         scope.parent.passing += (scope,)
+        scope.taken_over = place.stretch.caller is not None and gives_up_argument(place.stretch.caller)
     elif not (nodes and nodes[-1].scope and nodes[-1].scope.outermost is scope):
         with compat.set_aside(recorder):
             node = recorder.effect(Kind.SETTING, "pass", primitives.nothing, (), {}, place)
