@@ -18,7 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 without_fakes = fake_tensor.unset_fake_temporarily
 FakeTensor = fake_tensor.FakeTensor
 SizeDependsOnData = fake_tensor.DynamicOutputShapeException
-NeedsValues = fake_tensor.DataDependentOutputException
+# What a fake tensor raises for an op that may be fine on real ones.
+NO_RULE = (
+    SizeDependsOnData,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+    NotImplementedError,
+)
 
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
@@ -305,6 +312,20 @@ LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 
 def dataset_of(iterator: Any) -> object:
     return iterator._dataset
+
+
+def tracer_entries() -> list[tuple[Any, str]]:
+    """Where torch's tracers can be caught; the inner names also serve `from torch.jit import ...`."""
+    jit = torch.jit
+    inner = [(jit._script, "_script_impl"), (jit._trace, "_trace_impl"), (jit._trace, "trace_module")]
+    if (export := sys.modules.get("torch.export._trace")) and hasattr(export, "_export"):
+        inner.append((export, "_export"))
+    exported = [(torch.export.ExportedProgram, name) for name in ("module", "run_decompositions")]
+    return [*inner, *exported, (jit, "trace_module"), (torch.export, "export"), (torch.export, "load")]
+
+
+def called_through(frames: int, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**kwargs, "_frames_up": kwargs["_frames_up"] + frames} if "_frames_up" in kwargs else kwargs
 
 
 def seed_entries() -> list[tuple[Any, str]]:

@@ -117,10 +117,11 @@ def collectives_replay_whole_and_pruned():
             x = batch(0)
             with nbkit.workspace(f"{function.__name__} {mode}"):
                 with nbkit.mode(mode):
-                    out = function(nbkit.feed("x", x))
-                graphs = nbkit.get_graph(), nbkit.get_graph(out), nbkit.get_graph(out).simplify()
+                    x = nbkit.feed("x", x)
+                    out = function(x)
+                graphs = nbkit.get_graph(), nbkit.get_graph("out"), nbkit.get_graph("out").simplify()
                 for graph in graphs:
-                    assert_close(graph.run({"x": batch(1)}, out), function(batch(1)))
+                    assert_close(graph.run({"x": batch(1)}, "out"), function(batch(1)))
 
 
 @on_both_ranks

@@ -1,4 +1,9 @@
-"""The op table binds arguments by name, however a call was spelled."""
+"""The op table binds arguments by name, however a call was spelled, and knows what torch's ops do."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,3 +70,11 @@ def test_spellings_share_a_family_and_keep_their_symbol():
 def test_every_function_that_a_mode_can_see_is_known():
     functions = [f for group in torch.overrides.get_overridable_functions().values() for f in group]
     assert [f for f in functions if not describe(f).known] == []
+
+
+def test_no_op_of_torchs_writes_or_draws_more_than_the_table_says():
+    script = Path(__file__).with_name("op_sweep.py")
+    output = subprocess.run([sys.executable, script, "3"], capture_output=True, text=True, check=True).stdout
+    seen = json.loads(output.splitlines()[-1])
+    assert seen.get("unknown writes", []) == seen.get("unknown draws", []) == []
+    assert len(seen["ran"]) > 1500 and len(seen["wrote"]) > 250 and len(seen["drew"]) > 50

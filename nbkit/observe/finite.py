@@ -28,5 +28,5 @@ def probe(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def can_be_nan(dtype: torch.dtype) -> bool:
-    # One-byte floats support next to no ops.
-    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+    # One-byte floats and `chalf` support next to no ops.
+    return (dtype.is_floating_point and dtype.itemsize > 1) or (dtype.is_complex and dtype is not torch.chalf)

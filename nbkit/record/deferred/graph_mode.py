@@ -40,6 +40,7 @@ class GraphMode(Recorder):
         self._realize = partial(make_real, recording)
         # Attributes that hold a graph-mode tensor only while ops are recorded: [module, name, real, ours].
         self._overlay: dict[tuple[int, str], list[Any]] = {}
+        self._computed: realize.Computed = {}
 
     def compute(
         self,
@@ -168,6 +169,7 @@ class GraphMode(Recorder):
         return value
 
     def new_tensor(self, value: Value) -> torch.Tensor:
+        self.unapplied.any_tensors = True
         return (Unknowable if value.placeholder else Deferred)(value, self._realize)
 
     def wrote(self, memories: Sequence[int]) -> None:
@@ -198,11 +200,13 @@ class GraphMode(Recorder):
         ]
         if not unknown:
             return replace(operands, Symbol, number_of)
+        remembered = self._computed
         self.leave(for_good=False)
         try:
-            computed = realize.evaluate(self.recording, unknown, place)
+            computed = realize.evaluate(self.recording, unknown, place, remembered)
         finally:
             self.enter()
+        self._computed = remembered
         return replace(operands | dict(zip(unknown, computed)), Symbol, number_of)
 
     def backward(self, node: Node, operands: Operands, args: Any, kwargs: Any) -> tuple[Any, list[Value]]:
@@ -306,6 +310,7 @@ class GraphMode(Recorder):
 
     def leave(self, for_good: bool) -> None:
         super().leave(for_good)
+        self._computed = {}
         self.recording.generators.put_back()
         for module, name, real, _ in self._overlay.values():
             # With nothing there before, the user may as well find the graph-mode tensor.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,20 +12,24 @@ from nbkit import compat
 from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Live
-from nbkit.graph.node import Kind, Node, Value, fill, input_node
+from nbkit.graph.node import Kind, Node, Value, input_node
+from nbkit.graph.ops import with_arguments
 from nbkit.graph.origin import Site
 from nbkit.graph.program import Program, with_inputs
 from nbkit.graph.startup import find_state, split
 from nbkit.observe.trace import Stopped
-from nbkit.record.deferred.tensors import Deferred, first_meta
+from nbkit.record.deferred.draws import settle
+from nbkit.record.deferred.tensors import Deferred
 from nbkit.record.recording import Recording
 from nbkit.replay import streams
 from nbkit.replay.executable import Executable
 from nbkit.replay.initialise import start_waiting
-from nbkit.replay.streams import draws
 
-# A draw of more elements than this is not made just to keep the stream in step.
-_LARGEST_SKIPPED_DRAW = 1 << 24
+# What Python's latest reads computed, so that the next read need not start from the beginning.
+Computed = dict[Value, torch.Tensor]
+_REMEMBERED = 256
+# A value that the code has only just let go of may still be behind one that it has yet to read.
+_JUST_LET_GO = 8
 
 
 def realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> None:
@@ -36,21 +39,22 @@ def realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> None
 
 
 def _realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> None:
-    value = tensor.value
-    if value.live is not None and value.live.pending and (startup := _whole(recording)).is_state(value):
-        with streams.untouched(streams.of_nodes(recording.nodes) if in_graph_mode else ()):
-            start_waiting(startup, [value])
+    value, index = tensor.value, recording.unapplied.index
+    index.update(recording.nodes)
+    if value.live is not None and value.live.pending and value.memory in index.state:
+        with streams.untouched(index.draws if in_graph_mode else ()):
+            start_waiting(_whole(recording), [value])
     else:
         job = _Evaluation(recording, [value], None)
         # Together, so that they share memory and autograd history as they would have.
-        memories = {v.memory for node in job.nodes for v in node.outputs}
+        memories = {v.memory: None for node in job.nodes for v in node.outputs}
         related = [
             other
-            for other in recording.tracker.table.values()
-            if other.memory in memories
-            and isinstance(other.tracked.ref(), Deferred)
+            for other in dict.fromkeys(index.sharing(memories))
+            if isinstance(handle := other.tracked.ref(), Deferred)
+            and recording.tracker.known(handle) is other
             and not other.placeholder
-            if other.live is None or other.memory not in job.startup.state
+            if other.live is None or other.memory not in index.state
         ]
         with contextlib.suppress(Refusal):
             job = _Evaluation(recording, [value, *(v for v in related if v is not value)], None)
@@ -66,10 +70,34 @@ def _realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> Non
         value.tracked.examples = None
 
 
-def evaluate(recording: Recording, values: Sequence[Value], site: Site | None) -> tuple[Any, ...]:
+def evaluate(
+    recording: Recording, values: Sequence[Value], site: Site | None, computed: Computed | None = None
+) -> tuple[Any, ...]:
     """What Python needs at `site`, leaving every tensor and random stream as it is."""
+    index = recording.unapplied.index
+    index.update(recording.nodes)
     with _reported(recording):
-        return _Evaluation(recording, values, site).run(in_graph_mode=True)
+        job = _Evaluation(recording, values, site, computed)
+        if computed is None:
+            return job.run(in_graph_mode=True)
+        made = [value for node in job.nodes if node.kind is Kind.OP for value in node.outputs]
+        held = [v for v in made if _is_held(v) and v.live is None and not index.later_writers(v)][
+            -_REMEMBERED:
+        ]
+        results = job.run(in_graph_mode=True, also=held)
+    # A copy, since Python is handed the result itself; and with no history, which would grow without end.
+    with torch.inference_mode(False), torch.enable_grad():
+        for value, tensor in zip(held, results[len(values) :]):
+            computed[value] = tensor.detach().requires_grad_(tensor.requires_grad).clone()
+    for age, value in enumerate(list(reversed(computed))):
+        if age >= _REMEMBERED or (age >= _JUST_LET_GO and not _is_held(value)):
+            del computed[value]
+    return results[: len(values)]
+
+
+def _is_held(value: Value) -> bool:
+    """Only what the user's code still holds can be read or used again."""
+    return isinstance(handle := value.tracked.ref(), Deferred) and handle.value is value
 
 
 @contextlib.contextmanager
@@ -87,8 +115,14 @@ def _whole(recording: Recording) -> Program:
 
 
 class _Evaluation:
-    def __init__(self, recording: Recording, values: Sequence[Value], site: Site | None) -> None:
-        self.recording, self.values = recording, values
+    def __init__(
+        self,
+        recording: Recording,
+        values: Sequence[Value],
+        site: Site | None,
+        computed: Computed | None = None,
+    ) -> None:
+        self.recording, self.values, self.index = recording, values, recording.unapplied.index
         asked = f"Python needs a value at {site.quote()}\nbut it" if site else None
         subject = asked or f"The graph-mode tensor made at {values[0].site.quote()}\nhas no value, and it"
         if name := next((value.placeholder for value in values if value.placeholder), None):
@@ -96,22 +130,15 @@ class _Evaluation:
                 f"{subject} depends on the placeholder `{name}`.\n"
                 f"Use `%mode off` for plain torch, and get the value with `graph.run({{{name!r}: ...}})`."
             )
-        recorded = [node for node in recording.nodes if not node.error]
-        self.startup = _whole(recording)
-        state = self.startup.state
-        unapplied = {memory for node in recorded if node.deferred for memory in node.writes}
-        # What is already real is used as it is.
-        real = {
-            value: tensor
-            for node in recorded
-            for value in node.outputs
-            if value.live is None and value.memory not in unapplied and (tensor := _real(value)) is not None
-        }
-        needed = dependencies(recorded, values, state=state, given=real)
-        sources = {value: input_node(value, Live("input", tensor)) for value, tensor in real.items()}
+        self.needed, given = self._plan(computed or {}, with_history=True)
+        if any(node.kind is Kind.BACKWARD for node in self.needed):
+            # A backward pass would free, and leave gradients on, the history of the user's own tensors.
+            self.needed, given = self._plan({}, with_history=False)
+        needed = list(self.needed)
+        sources = {value: input_node(value, Live("input", tensor)) for value, tensor in given.items()}
         alone = [Node("", None, (tuple(values),), {}, None, values[0].site)]
-        self.nodes = with_inputs([*needed, *alone], sources)[:-1]
-        if update := self._update_before(recorded, needed):
+        self.nodes = with_inputs([*map(_repeatable, needed), *alone], sources)[:-1]
+        if update := self._update_before():
             raise Refusal(
                 f"{subject} follows the update recorded at {update.site.quote()}\n"
                 "which graph mode has not applied. Use `%mode off` and run the graph to get the value."
@@ -125,24 +152,51 @@ class _Evaluation:
                         f"{node.source}, which has changed since.\nRun that line again after `%mode off`."
                     )
 
-    def _update_before(self, recorded: list[Node], needed: list[Node]) -> Node | None:
-        """A recorded write to state, before a node that reads that state."""
-        state, initialising, reading = self.startup.state, set(self.startup.nodes), set(needed)
-        updates: dict[int, Node] = {}
-        for node in recorded:
-            if node in reading:
-                if found := next((updates[v.memory] for v in node.inputs if v.memory in updates), None):
-                    return found
-            elif node.deferred and node not in initialising:
-                updates.update((memory, node) for memory in node.writes if memory in state)
-        return next((updates[value.memory] for value in self.values if value.memory in updates), None)
+    def _plan(self, computed: Computed, with_history: bool) -> tuple[dict[Node, int], Computed]:
+        """The nodes to run, with their positions; and the tensors that are used as they are."""
+        index, given = self.index, {}
 
-    def run(self, in_graph_mode: bool) -> tuple[Any, ...]:
-        with streams.untouched(streams.of_nodes(self.recording.nodes) if in_graph_mode else ()):
-            start_waiting(self.startup, [node.result for node in self.nodes if node.kind is Kind.INPUT])
-            if waiting := [node for node in self.nodes if draws(node) and not node.draws]:
-                _settle_draws(self.recording.nodes, waiting, in_graph_mode)
-        return Executable(Program(self.nodes, state=self.startup.state), (), self.values).trial(())
+        def is_given(value: Value) -> bool:
+            if value.live is not None or (value.requires_grad and not with_history):
+                return False
+            tensor = None if value.memory in index.put_off else _real(value)
+            # A later write would not reach the views of a remembered tensor.
+            if tensor is None and (
+                len(index.makers.get(value.memory, ())) == 1 or not index.later_writers(value)
+            ):
+                tensor = computed.get(value)
+            if tensor is not None:
+                given[value] = tensor
+            return tensor is not None
+
+        positions = {index.nodes[position]: position for position in index.behind(self.values, is_given)}
+        needed = dependencies(list(positions), self.values, state=index.state, given=given)
+        return {node: positions[node] for node in needed}, given
+
+    def _update_before(self) -> Node | None:
+        """A recorded write to state, before a node that reads that state."""
+        index = self.index
+        reads = [(value, position) for node, position in self.needed.items() for value in node.inputs]
+        for value, position in [*reads, *((value, len(index.nodes)) for value in self.values)]:
+            for at in reversed(index.put_off.get(value.memory, ())) if value.memory in index.state else ():
+                if at < position and at not in index.startup and index.nodes[at] not in self.needed:
+                    return index.nodes[at]
+        return None
+
+    def run(self, in_graph_mode: bool, also: Sequence[Value] = ()) -> tuple[Any, ...]:
+        index = self.index
+        with streams.untouched(index.draws if in_graph_mode else ()):
+            inputs = [node.result for node in self.nodes if node.kind is Kind.INPUT]
+            if any(value.live and value.live.pending and value.memory in index.state for value in inputs):
+                start_waiting(_whole(self.recording), inputs)
+            if waiting := [at for node, at in self.needed.items() if streams.draws(node) and not node.draws]:
+                settle(index, waiting, in_graph_mode)
+        return Executable(Program(self.nodes, state=index.state), (), [*self.values, *also]).trial(())
+
+
+def _repeatable(node: Node) -> Node:
+    """A backward pass can go on into the history of an input, which the next one will need again."""
+    return with_arguments(node, retain_graph=True) if node.kind is Kind.BACKWARD else node
 
 
 def _real(value: Value) -> torch.Tensor | None:
@@ -157,32 +211,3 @@ def _changed_since(node: Node, operand: Value) -> bool:
         return False
     tensor, then = operand.live.get(), (node.versions or {}).get(operand.tracked, operand.live.first_version)
     return then is not None and tensor is not None and compat.version(tensor) != then
-
-
-def _settle_draws(recorded: list[Node], waiting: list[Node], in_graph_mode: bool) -> None:
-    """Decide where in the random stream each node draws, by going through all draws in their order.
-
-    Only sizes move a stream, so ones can stand in for the operands.
-    """
-    nodes = [node for node in recorded[: recorded.index(waiting[-1]) + 1] if node.random and not node.error]
-    seeds = [i for i, node in enumerate(nodes) if node.kind is Kind.SETTING and node.deferred]
-    # With no seed in play and no promise to leave the stream alone, these are simply its next draws.
-    apart = in_graph_mode or bool(seeds)
-    with streams.untouched(streams.of_nodes(nodes)) if apart else contextlib.nullcontext():
-        for node in nodes:
-            shapes = [value.shape for value in node.outputs]
-            known = all(isinstance(size, int) for shape in shapes for size in shape)
-            cheap = known and not node.opaque and sum(map(math.prod, shapes)) <= _LARGEST_SKIPPED_DRAW  # type: ignore
-            if not node.deferred or (node.draws and not apart) or not (cheap or node in waiting):
-                continue
-            if draws(node):
-                streams.repeat(node)
-            with contextlib.suppress(Exception), torch.no_grad():
-                node.func(*fill(node.args, _stand_in), **fill(node.kwargs, _stand_in))
-
-
-def _stand_in(value: Value) -> Any:
-    if value.dtype is None:
-        return first_meta(value)
-    shape: Any = first_meta(value).shape if value.tracked.examples else value.shape
-    return torch.ones(shape, dtype=value.dtype, device=value.device)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from nbkit.record.deferred.index import Index
+
 
 class Unapplied:
     """What the recorded nodes would have done by now, had they run."""
@@ -12,3 +14,6 @@ class Unapplied:
         self.gradients: dict[int, bool] = {}
         # Memories that took on a gradient through a view.
         self.tracked: set[int] = set()
+        # Whether graph mode has made a tensor at all.
+        self.any_tensors = False
+        self.index = Index()

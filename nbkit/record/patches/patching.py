@@ -46,11 +46,25 @@ class Patches:
     def __init__(self) -> None:
         self.closed = False
         self._undo: list[Callable[[], object]] = []
+        self._made: list[_Patch] = []
 
     def set(self, owner: Any, name: str, replacement: object) -> None:
         patch = _Patch(owner, name, vars(owner).get(name, _ABSENT), replacement)
         self.callback(lambda: patch.lift() or _covered.append(patch))
+        self._made.append(patch)
         setattr(owner, name, replacement)
+
+    def without(self, call: Callable[[], Any]) -> Any:
+        """Make a call with the patches lifted."""
+        __tracebackhide__ = True
+        try:
+            for patch in reversed(self._made):
+                patch.lift()
+            return call()
+        finally:
+            for owner, name, original, replacement in () if self.closed else self._made:
+                if vars(owner).get(name, _ABSENT) is original:
+                    setattr(owner, name, replacement)
 
     def callback(self, undo: Callable[[], object]) -> None:
         """`undo` may be called twice, or before the change that it undoes."""

@@ -14,7 +14,7 @@ from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Node
 from nbkit.graph.ops import Op, first_argument
 from nbkit.graph.structure import leaves
-from nbkit.record.patches import distributed, functions, scaler, seeds
+from nbkit.record.patches import distributed, functions, saving, scaler, seeds, tracers
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.spy import Spy
@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
     patches.set(F, "handle_torch_function", _handling(F.handle_torch_function))  # type: ignore[attr-defined]
     patches.wrap(torch, "compile", partial(_compile, patches))
     _compiler_off(patches)
-    for part in (functions, seeds, scaler, distributed):
+    for part in (functions, seeds, scaler, distributed, saving, tracers):
         part.install(patches)
 
 

@@ -58,6 +58,11 @@ class Meta(NamedTuple):
         with torch.inference_mode(False), torch.enable_grad():
             if self.leaf and fill is None:
                 return torch.empty_strided(self.shape, self.stride, **options)
+            if not self.leaf and 0 not in self.stride:
+                # No view, where that can be helped: `detach_` refuses those.
+                tensor = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+                if torch.empty_like(tensor).stride() == self.stride:
+                    return tensor.copy_(torch.full((), fill or 0, **options))
             reach = 1 + sum(max(size - 1, 0) * step for size, step in zip(self.shape, self.stride))
             tensor = torch.full((reach,), fill or 0, **options).clone().as_strided(self.shape, self.stride)
             return tensor.detach().requires_grad_(self.requires_grad) if self.leaf else tensor

@@ -120,16 +120,16 @@ class Inference:
                 raise NotImplementedError("it needs the lengths")
             answer = _call(question, metas, self.mode, world)
         except compat.SizeDependsOnData:
-            return _call(question, metas, compat.fake_mode(unknown_sizes=True), world), False
-        except (compat.NeedsValues, NotImplementedError) as error:
-            known = {v: question.contents(v) for v, m in metas.items() if _is_index(m)}
-            if not triable or any(contents is None for contents in known.values()):
-                raise CannotInfer(f"its result depends on the values of its operands ({error})") from None
-            return _call(question, metas, None, world, known), False
+            try:
+                return _call(question, metas, compat.fake_mode(unknown_sizes=True), world), False
+            except compat.NO_RULE as error:
+                return _by_trying(question, metas, world, triable, error), False
+        except compat.NO_RULE as error:
+            return _by_trying(question, metas, world, triable, error), False
         except Exception:
-            # Real tensors word the error as eager code does, and now and then do not fail at all.
             if not triable:
                 raise
+            # Real tensors word the error as eager code does, and now and then do not fail at all.
             return _call(question, metas, None, world), False
         if len({meta.dtype for meta in tensors}) > 1:
             _check_dtypes(question, metas, world, triable)
@@ -138,6 +138,39 @@ class Inference:
 
 class _NoSuchWorld(CannotInfer):
     pass
+
+
+def _by_trying(
+    question: Question, metas: dict[Value, Any], world: int, triable: bool, error: Exception
+) -> Any:
+    """Torch has no rule for the op. It runs on its real integer operands, and on zeros for the rest."""
+    known = {v: question.contents(v) for v, m in metas.items() if _is_index(m)} if triable else {}
+    if not triable or any(contents is None for contents in known.values()):
+        raise CannotInfer(f"torch has no rule for it that does without values ({error})") from None
+    answers, errors = [], []
+    for number in (0, 1):
+        try:
+            answers.append(_call(question, metas, None, world, known, number))
+        except Exception as failure:
+            errors.append(failure)
+    if (
+        not answers
+        and str(errors[0]) == str(errors[1])
+        and not isinstance(errors[0], torch.linalg.LinAlgError)
+    ):
+        raise errors[0]
+    if not answers or leaves(answers[0], Output) != leaves(answers[-1], Output):
+        raise CannotInfer(f"its result depends on the values of its operands ({error})") from None
+    if isinstance(error, compat.SizeDependsOnData) and Family.LOSS not in named(question.op).family:
+        # Torch says so itself, and two tries that agree prove nothing.
+        return replace(answers[0], Output, lambda output: _unless_empty(output, world))
+    return answers[0]
+
+
+def _unless_empty(output: Output, world: int) -> Output:
+    """A result that zeros and ones leave empty, such as the residuals of `lstsq`, may have any size."""
+    shape = [size or UNKNOWN[world] for size in output.meta.shape]
+    return Output(output.meta.resized(shape), vague=True) if 0 in output.meta.shape else output
 
 
 def _is_index(meta: Any) -> bool:

@@ -1,0 +1,56 @@
+"""`torch.save` and `np.save` empty their file before they look at a tensor. A refusal must come first."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbkit import compat
+from nbkit.graph.structure import replace
+from nbkit.record.deferred.tensors import Deferred, make_real
+from nbkit.record.patches.patching import Patches
+from nbkit.record.recorder import Recorder
+from nbkit.source.stack import Place
+
+
+def install(patches: Patches) -> None:
+    for owner in (torch, torch.serialization):
+        patches.wrap(owner, "save", _save)
+    for name in ("save", "savez", "savez_compressed", "savetxt"):
+        patches.wrap(np, name, _save_arrays)
+
+
+class _Finder(pickle.Pickler):
+    """Finds the tensors that pickling would meet, and writes none of them."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.found: list[torch.Tensor] = []
+
+    def persistent_id(self, item: object) -> int | None:
+        if isinstance(item, Deferred):
+            self.found.append(item)
+        return 0 if isinstance(item, (torch.Tensor, np.ndarray)) else None
+
+
+def _save(recorder: Recorder, place: Place, original: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+    __tracebackhide__ = True
+    if recorder.recording.unapplied.any_tensors:
+        finder = _Finder()
+        # What cannot be pickled is for `torch.save` to report.
+        with compat.set_aside(recorder), contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            finder.dump(obj)
+        make_real(finder.found)
+    original(obj, *args, **kwargs)
+
+
+def _save_arrays(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> None:
+    __tracebackhide__ = True
+    if recorder.recording.unapplied.any_tensors:
+        args, kwargs = replace((args, kwargs), torch.Tensor, np.asanyarray)
+    original(*args, **kwargs)
