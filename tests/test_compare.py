@@ -197,7 +197,7 @@ def test_dropout_in_another_layout_or_written_out_is_not_blamed_either():
     ],
 )
 def test_dropout_can_be_the_true_culprit(port, words):
-    report = compare(lambda x: F.dropout(x.exp()), port, torch.randn(8, 8))
+    report = compare(lambda x: F.dropout(x.exp()).sin(), lambda x: port(x).sin(), torch.randn(8, 8))
     assert report.node.op == "dropout" and words in said(report)
 
 
@@ -358,3 +358,17 @@ def test_one_change_planted_in_a_random_program_is_found(seeds):
             assert report.node and report.node.source.line == planted, (
                 f"{seed}\n{sources[0]}\n{sources[2]}\n{report}"
             )
+
+
+def test_the_magic_takes_names_graphs_and_a_feed(nb):
+    nb("x = torch.ones(4)\n%immediate_on --i-know\nwant = x.relu()\ngot = x.abs()")
+    assert nb("%compare want got").node is None
+    report = nb("%compare want got x=-x")
+    assert str(report).startswith(
+        "`got` departs from `want` at `got` (abs): another op\n\n"
+        "  want  In[2], line 3  want = x.relu()\n"
+        "                              ^^^^^^^^\n"
+        "  got   In[2], line 4  got = x.abs()\n"
+    )
+    nb("old, new = nbkit.trace(torch.sin, x), nbkit.trace(torch.cos, x)")
+    assert "`new` departs from `old`" in str(nb("%compare old new"))

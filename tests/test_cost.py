@@ -230,3 +230,17 @@ def test_a_long_table_is_cut_to_a_screen_and_its_html_is_escaped():
     table = graph.cost(by="module")
     assert len(table.rows) == 41 and len(str(table).splitlines()) <= 30 and "27 more" in str(table)
     assert "deep(x) &lt; x" in graph.cost()._repr_html_()
+
+
+def test_the_magic_takes_names_a_step_a_feed_and_a_graph(nb):
+    nb("%immediate_on --i-know\nnet = nn.Linear(4, 2)\nopt = torch.optim.Adam(net.parameters())")
+    nb(
+        "for x in torch.randn(3, 8, 4):\n    loss = net(x).sum()\n    loss.backward()\n"
+        "    opt.step()\n    opt.zero_grad()"
+    )
+    step = by_name(nb("%cost --step"))
+    assert step["In[3], line 2: loss = net(x).sum()"].flops == 2 * (2 * 8 * 4 * 2)
+    assert step["In[3], line 4: opt.step()"].state_bytes > 0
+    nb("z = nbkit.feed('z', torch.ones(1, 4))\ny = net(z)\ngraph = nbkit.get_graph('y')")
+    for line in ("%cost y --by module z=torch.ones(5, 4)", "%cost graph --by module z=torch.ones(5, 4)"):
+        assert [(row.name, row.flops) for row in nb(line).rows] == [("net", 2 * 5 * 4 * 2)]

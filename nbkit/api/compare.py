@@ -13,9 +13,11 @@ from nbkit.api.targets import Target
 from nbkit.api.workspaces import own_work
 from nbkit.explain.report import Report
 from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Node
+from nbkit.replay.binding import Binding, Feed
 
 
-def compare(a: Graph | Target, b: Graph | Target, feed: Mapping[str, Any] | None = None) -> Report:
+def compare(a: Graph | Target, b: Graph | Target, feed: Feed | None = None) -> Report:
     """Find where `b` first departs from `a`. Each is a graph, or a name or a tensor of the recording.
 
     >>> import nbkit
@@ -28,9 +30,7 @@ def compare(a: Graph | Target, b: Graph | Target, feed: Mapping[str, Any] | None
     return compare_as(a if isinstance(a, str) else "a", a, b if isinstance(b, str) else "b", b, feed)
 
 
-def compare_as(
-    a_label: str, a: Graph | Target, b_label: str, b: Graph | Target, feed: Mapping[str, Any] | None
-) -> Report:
+def compare_as(a_label: str, a: Graph | Target, b_label: str, b: Graph | Target, feed: Feed | None) -> Report:
     __tracebackhide__ = True
     from nbkit.explain.comparison import report
     from nbkit.explain.comparison.trials import Side
@@ -42,7 +42,7 @@ def compare_as(
     graphs = _graph(a), _graph(b)
     with own_work(), torch.inference_mode(False), torch.enable_grad():
         sides = [
-            Side(label, History(graph._program, graph._trace), *graph._replayer.bound(its_feed))
+            Side(label, History(graph._program, graph._trace), graph._program, its_feed)
             for label, graph, its_feed in zip((a_label, b_label), graphs, _shared_out(feed, graphs))
         ]
         return report.compare(*sides)
@@ -51,20 +51,20 @@ def compare_as(
 def _graph(item: Graph | Target) -> Graph:
     if isinstance(item, Graph):
         return item
-    if isinstance(item, (str, torch.Tensor)):
+    if isinstance(item, (str, Node, torch.Tensor)):
         return get_graph(item)
     advice = " Record a call of it first, with `nbkit.trace(model, x)`." if callable(item) else ""
     raise TypeError(f"`compare` takes graphs, names or tensors; got a {type(item).__name__}.{advice}")
 
 
-def _shared_out(feed: Mapping[str, Any], graphs: tuple[Graph, Graph]) -> list[dict[str, Any]]:
+def _shared_out(feed: Feed, graphs: tuple[Graph, Graph]) -> list[dict[Any, Any]]:
     """Each graph gets the names that it has. A name that neither has is a mistake."""
-    feeds: list[dict[str, Any]] = [{}, {}]
+    feeds: list[dict[Any, Any]] = [{}, {}]
     for name, item in feed.items():
         refusals = []
         for graph, its_feed in zip(graphs, feeds):
             try:
-                graph._replayer.resolve((name,), None)
+                Binding(graph._program, {name: item}, None)
                 its_feed[name] = item
             except Refusal as refusal:
                 refusals.append(refusal)

@@ -134,9 +134,7 @@ class CostTable:
         if not self.rows:
             return "This graph computes nothing, so it costs nothing."
         columns, shown = self._columns(), self._shown()
-        names = [
-            row.name if len(row.name) <= _NAME_WIDTH else f"{row.name[: _NAME_WIDTH - 1]}…" for row in shown
-        ]
+        names = [_cut(row.name, _NAME_WIDTH) for row in shown]
         width = max(map(len, [self.by, *names]))
         table = [f"{self.by:{width}}  {'ops':>5}{''.join(f'{column.title:>10}' for column in columns)}"]
         for name, row in zip(names, shown):
@@ -185,6 +183,10 @@ def _row(name: str, costs: list[Cost]) -> Row:
     return Row(**asdict(Cost.total(costs)), name=name, calls=len(costs))
 
 
+def _cut(name: str, width: int) -> str:
+    return name if len(name) <= width else f"{name[: width - 1]}…"
+
+
 def _share(column: _Column, row: Row, total: Row) -> float:
     return (column.amount(row) or 0) / (column.amount(total) or 1)
 
@@ -201,7 +203,9 @@ def _peak_lines(measurement: Measurement, by: str) -> list[str]:
     peak = measurement.peak
     device = "" if peak.device.type == "cpu" else f" on {peak.device}"
     when = f", in `{peak.node.op}` at {peak.node.source}" if peak.node else ""
-    uses = ", ".join(f"{use} {bytes_text(size)}" for use, size in peak.alive.items() if size)
+    uses = ", ".join(
+        f"{use} {bytes_text(size)}" for use, size in peak.alive.items() if size > peak.bytes / 1000
+    )
     holders: Counter[str] = Counter()
     for block in peak.blocks:
         if block.use in (Use.RESULT, Use.SAVED) and block.node.kind is Kind.OP:
@@ -209,5 +213,8 @@ def _peak_lines(measurement: Measurement, by: str) -> list[str]:
     return [
         f"Memory peaks at {bytes_text(peak.bytes)}{device}{when}.",
         f"Alive then: {uses}.",
-        *(f"  {bytes_text(size)} made by {name}" for name, size in holders.most_common(_NAMED_HOLDERS)),
+        *(
+            f"  {bytes_text(size)} made by {_cut(name, _TEXT_WIDTH - 20)}"
+            for name, size in holders.most_common(_NAMED_HOLDERS)
+        ),
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbkit.notebook import magics, picture_magics
+from nbkit.notebook import magics, measure_magics, picture_magics
 from nbkit.notebook.cells import Cells
 from nbkit.notebook.commands import Command
 from nbkit.notebook.completion import Completer
@@ -12,6 +12,7 @@ from nbkit.notebook.completion import Completer
 # Every `Command` in these files is a magic.
 _FILES = [
     magics,
+    measure_magics,
     picture_magics,
 ]
 COMMANDS = [item for file in _FILES for item in vars(file).values() if isinstance(item, Command)]

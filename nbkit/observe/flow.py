@@ -48,6 +48,12 @@ class Seen:
         self.of_weights: bool = self.value.is_weight or (
             bool(self.sources) and all(source.of_weights for source in self.sources)
         )
+        # Whether it carries the data along, unlike a weight, a mask or a table of positions.
+        mixes = not self.of_weights and any(source.of_weights for source in self.sources)
+        enters = (self.is_given and not self.of_weights) or self.node.random or mixes
+        self.is_signal: bool = _as_float(self.contents.dtype) is not None and (
+            enters or any(source.is_signal for source in self.sources)
+        )
 
     @property
     def is_given(self) -> bool:

@@ -51,7 +51,11 @@ def _behind(pairing: Pairing, their_result: Seen, our_result: Seen) -> Departure
     # A weight is blamed on the call that uses it, and so is an input that has no namesake.
     blamable = [seen for seen in our_strays if not seen.is_given or _lines_up(pairing, seen)]
     suspects = [seen for seen in blamable if seen not in our_detours] or blamable
-    ours = _first(suspects, lambda seen: _computes(seen) or _lines_up(pairing, seen)) or our_result
+    ours = _first(suspects, lambda seen: seen.is_signal and (_computes(seen) or _lines_up(pairing, seen)))
+    ours = ours or our_result
+    # A mask or a weight that was passed over is to blame after all, if it has a counterpart to differ from.
+    passed_over = [seen for seen in behind(ours, pairing.agrees) if seen not in our_detours]
+    ours = next((seen for seen in passed_over if _lines_up(pairing, seen)), ours)
 
     def opposite(ours: Seen) -> Seen:
         computed = [seen for seen in their_strays if not seen.is_given]
@@ -64,7 +68,9 @@ def _behind(pairing: Pairing, their_result: Seen, our_result: Seen) -> Departure
             return extra[0] if extra and not other_arguments(ours.node, pair.theirs.node) else pair.theirs
         roots = {pairing.pairs[source].theirs.root for source in ours.sources if pairing.agrees(source)}
         following = [seen for seen in candidates if any(source.root in roots for source in seen.sources)]
-        return _first(following or candidates, _computes) or their_result
+        return (
+            _first(following or candidates, lambda seen: seen.is_signal and _computes(seen)) or their_result
+        )
 
     theirs = opposite(ours)
     if plain(ours.node) == plain(theirs.node) and not other_arguments(ours.node, theirs.node):
@@ -72,6 +78,11 @@ def _behind(pairing: Pairing, their_result: Seen, our_result: Seen) -> Departure
         earlier = [seen for seen in behind(ours, pairing.agrees) if not seen.is_given]
         if earlier and earlier[0] is not ours:
             ours, theirs = earlier[0], opposite(earlier[0])
+    # An op that we seem to leave out may be there and do nothing, as dropout does in evaluation.
+    missed = set(their_strays) - their_detours
+    for seen in behind(ours) if pairing.idle else ():
+        if pairing.idle.get(seen) in missed:
+            return Departure(seen, pairing.idle[seen], our_strays, their_strays)
     return Departure(ours, theirs, our_strays, their_strays)
 
 
@@ -84,9 +95,8 @@ def _is_made(seen: Seen) -> bool:
 
 
 def _computes(seen: Seen) -> bool:
-    """A rewrite often lays out its data and its weights in another way, and is none the worse for it."""
-    moves = seen.root is not seen or is_a(seen.node, Family.MOVE | Family.RESHAPE)
-    return not (moves or seen.of_weights)
+    """A rewrite often lays out its data in another way, and is none the worse for it."""
+    return seen.root is seen and not is_a(seen.node, Family.MOVE | Family.RESHAPE)
 
 
 def _lines_up(pairing: Pairing, ours: Seen) -> bool:

@@ -64,6 +64,8 @@ class Pairing:
     def __init__(self, theirs: Sequence[Seen], ours: Sequence[Seen]) -> None:
         self.theirs, self.ours = theirs, ours
         self.pairs: dict[Seen, Pair] = {}
+        # Calls of ours that change nothing, each with the call of theirs that does.
+        self.idle: dict[Seen, Seen] = {}
         # The error of the nearest values behind each of ours that agree.
         self._rounding: dict[Seen, float] = {}
         # For each of ours that does not agree: the error of the nearest one behind it that lines up.
@@ -139,6 +141,8 @@ class Pairing:
     def _pair(self, ours: Seen) -> None:
         pair = self._as_given(ours) if ours.is_given else self._by_place(ours)
         if (pair is None or self._may_be_elsewhere(ours, pair)) and (alike := self.lookalikes(ours)):
+            if pair is not None and any(self._is_linked(source, alike[0]) for source in ours.sources):
+                self.idle[ours] = pair.theirs
             pair = Pair(alike[0], ours.contents.error(alike[0].contents), agrees=True)
         self._rounding[ours] = pair.error if pair and pair.agrees else self._inherited(ours)
         if pair is None:

@@ -13,6 +13,7 @@ from nbkit.graph.node import Kind, dtype_text, shape_text
 from nbkit.graph.ops import plain
 from nbkit.observe.flow import Seen
 
+ANOTHER_OP = "another op"
 _LONGEST = 40
 
 
@@ -110,7 +111,7 @@ def _other_op(trials: Trials, departure: Departure) -> Iterator[Reason]:
         yield Reason("one op more", f"`{a}` ends here, where `{b}` goes on to `{ours.node.op}`.")
     else:
         yield Reason(
-            "another op",
+            ANOTHER_OP,
             f"`{a}` goes on with {_ops(theirs, departure)}, and `{b}` with {_ops(ours, departure)}.",
         )
     if ours.contents.dtype != theirs.contents.dtype and ours.contents.shape == theirs.contents.shape:
@@ -153,6 +154,10 @@ def gradient_reason(trials: Trials, departure: GradientDeparture) -> Reason:
             return Reason(
                 "a frozen tensor", f"In `{side.label}`, {name_of(side, given)} does not require grad."
             )
+    tied = [seen for seen in departure.spoiled if trials.pairing.pairs[seen].theirs is counterpart]
+    if len(tied) > 1:
+        names = " and ".join(name_of(trials.b, seen) for seen in tied[:2])
+        return Reason("weights are not tied", f"{names} are one tensor in `{trials.a.label}`.")
     for (side, blamed, _), other in zip(sides, (theirs, ours)):
         if blamed.hook is not None and other.hook is None:
             return Reason("a hook", f"In `{side.label}` a hook changes it, from {blamed.hook.site.quote()}")

@@ -13,7 +13,15 @@ import torch
 from nbkit.draw.chart import line_chart, sparkline
 from nbkit.explain.comparison.departure import Departure, behind
 from nbkit.explain.comparison.gradients import GradientDeparture
-from nbkit.explain.comparison.reasons import error_text, gradient_reason, name_of, reasons, rounding_text
+from nbkit.explain.comparison.pairing import tolerance
+from nbkit.explain.comparison.reasons import (
+    ANOTHER_OP,
+    error_text,
+    gradient_reason,
+    name_of,
+    reasons,
+    rounding_text,
+)
 from nbkit.explain.comparison.trials import Side, Trials, errors_along
 from nbkit.explain.history import has_named_layer, title
 from nbkit.explain.report import Report
@@ -27,6 +35,8 @@ from nbkit.replay import same_noise
 
 _WIDTH = 100
 _REASONS, _NAMES = 3, 3
+# An error within this many tolerances may come from a formula that is right but unstable.
+_SLIGHT = 5
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -61,7 +71,7 @@ def compare(a: Side, b: Side) -> Report:
     trials, notes = Trials(a, b), []
     if _may_be_dropout(trials):
         quiet = Trials(a.without_dropout(), b.without_dropout())
-        if quiet.departure is not None or _drop_the_same_values(trials, quiet):
+        if _tells_more(trials, quiet):
             trials, notes = (
                 quiet,
                 ["Dropout was switched off in both, since their masks cannot be made alike."],
@@ -82,6 +92,12 @@ def _may_be_dropout(trials: Trials) -> bool:
     if all(is_a(node, Family.DROPOUT) for node in nodes) and plain(nodes[0]) != plain(nodes[1]):
         return False
     return any(same_noise.is_dropout(seen.node) for seen in trials.departure.our_strays)
+
+
+def _tells_more(trials: Trials, quiet: Trials) -> bool:
+    if trials.departure is None or quiet.departure is None:
+        return _drop_the_same_values(trials, quiet)
+    return quiet.departure.ours.value is not trials.departure.ours.value
 
 
 def _drop_the_same_values(trials: Trials, quiet: Trials) -> bool:
@@ -124,11 +140,16 @@ def _values_part(trials: Trials, departure: Departure) -> _Finding:
         sizes.append(f"at the end by {error_text(worst)}")
     if sizes:
         paragraphs.append(f"The values differ {', and '.join(sizes)}.")
+    if 0 < worst < _SLIGHT * tolerance(ours, theirs) and found[0].kind == ANOTHER_OP:
+        paragraphs[-1] += (
+            f" That is little more than {rounding_text(ours, theirs)}: one form may just be less exact."
+        )
     agreed = [source for seen in behind(ours, pairing.agrees) for source in seen.sources] or [ours]
     agreed = [seen for seen in agreed if pairing.agrees(seen) and not seen.of_weights]
     if agreed:
         last = max(agreed, key=lambda seen: seen.position)
         where = "" if last.is_given else f", from {last.node.source}"
+        where += f", inside `{last.node.module}`" if not last.is_given and has_named_layer(last.node) else ""
         paragraphs.append(f"The last value on which both agree is {name_of(trials.b, last)}{where}.")
     headline = f"`{trials.b.label}` departs from `{trials.a.label}` at {title(ours.node)}: {found[0].kind}"
     return _with_errors(trials, _Finding(headline, paragraphs, (theirs, ours)))

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-
-import torch
 
 from nbkit.explain.comparison.departure import Departure, first_departure
 from nbkit.explain.comparison.gradients import GradientDeparture, Gradients
@@ -18,34 +15,29 @@ from nbkit.graph.program import Program
 from nbkit.observe.fingerprint import fingerprint
 from nbkit.observe.flow import Flow, Seen
 from nbkit.observe.observer import Observer
-from nbkit.replay.executable import Executable
+from nbkit.replay.binding import Feed
+from nbkit.replay.replayer import Replayer
 from nbkit.replay.same_noise import SameNoise, without_dropout
 
 
-@dataclass(frozen=True)
 class Side:
-    """One of the two graphs, ready to run."""
+    """One of the two graphs, ready to run. `history` has it as it was recorded."""
 
-    label: str
-    history: History
-    executable: Executable
-    tensors: Sequence[torch.Tensor]
-
-    @property
-    def program(self) -> Program:
-        return self.executable.program
+    def __init__(self, label: str, history: History, program: Program, feed: Feed) -> None:
+        self.label, self.history, self.feed = label, history, feed
+        self.executable, self._tensors = Replayer(program).bound(feed)
+        self.program = self.executable.program
 
     @property
     def has_backward(self) -> bool:
         return any(node.kind is Kind.BACKWARD for node in self.executable.nodes)
 
     def without_dropout(self) -> Side:
-        executable = Executable(without_dropout(self.program), self.executable.fed, self.executable.fetched)
-        return Side(self.label, self.history, executable, self.tensors)
+        return Side(self.label, self.history, without_dropout(self.history.program), self.feed)
 
     def flow(self, results: Sequence[Value], probes: bool, *observers: Observer) -> Flow:
         flow = Flow(self.program, results, probes)
-        self.executable.trial(self.tensors, *observers, flow)
+        self.executable.trial(self._tensors, *observers, flow)
         return flow
 
 
@@ -102,7 +94,7 @@ class Trials:
     def departure_as_recorded(self) -> Departure | None:
         """A graph reads its weights as they are now, so two that agree now may not have agreed then."""
         noise = SameNoise(self.a.history.program, self.b.history.program)
-        if noise.models or self.a.tensors or self.b.tensors:
+        if noise.models or self.a.feed or self.b.feed:
             return None
         for ours, pair in self.pairing.pairs.items():
             if ours.is_given or ours.output is None or pair.theirs.output is None or not pair.agrees:
