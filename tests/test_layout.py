@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "draw": {"graph", "observe"},
     "explain": {"graph", "source", "observe", "replay", "draw"},
     "store": {"graph", "observe", "replay"},
+    "parallel": {"graph", "observe", "replay", "store", "data", "explain"},
     "export": {"graph", "replay", "store"},
 }
 FILES = sorted(ROOT.rglob("*.py"))

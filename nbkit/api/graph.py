@@ -94,14 +94,19 @@ class Graph:
         return results
 
     def fit(
-        self, batches: Iterable[object], epochs: int = 1, fetch: str | Sequence[str] | None = None
+        self,
+        batches: Iterable[object],
+        epochs: int = 1,
+        fetch: str | Sequence[str] | None = None,
+        workers: int = 1,
     ) -> Any:
         """Run on each batch, with a progress bar. Returns what is fetched, stacked, one row a step.
 
-        A batch is a dict by name, or a tuple as the recorded loop's loader gave it.
+        A batch is a dict by name, or a tuple as the recorded loop's loader gave it. Several `workers`
+        are processes that share the batches and average their gradients.
         """
         __tracebackhide__ = True
-        return fit(self._replayer, batches, epochs, fetch)
+        return fit(self._replayer, batches, epochs, fetch, workers)
 
     def prune(self, *targets: Target) -> Graph:
         """The graph of what these names or tensors depend on. It reads state as it is when it runs."""

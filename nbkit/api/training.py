@@ -8,10 +8,10 @@ from functools import partial
 
 from nbkit.api import workspaces
 from nbkit.api.targets import Target, pruned
-from nbkit.explain.report import Incident
+from nbkit.explain.report import Incident, NodeError
 from nbkit.graph.program import Program
 from nbkit.graph.reach import reach
-from nbkit.observe.trace import Stopped
+from nbkit.observe.trace import Stopped, Trace
 from nbkit.observe.trainings import Pulse
 from nbkit.record import modes
 from nbkit.record.loops.cut import step_of
@@ -34,21 +34,54 @@ def one_step(number: int, targets: Sequence[Target], cells: Sequence[int] | None
 
 
 def fit(
-    replayer: Replayer, batches: Iterable[object], epochs: int, fetch: str | Sequence[str] | None
+    replayer: Replayer,
+    batches: Iterable[object],
+    epochs: int,
+    fetch: str | Sequence[str] | None,
+    workers: int,
 ) -> Fetched | list[Fetched] | None:
     __tracebackhide__ = True
     loop.check_arguments(batches, epochs)
+    if type(workers) is not int or workers < 1:
+        raise ValueError(f"`workers` is a whole number, 1 or more; got {workers!r}.")
     names = [] if fetch is None else [fetch] if isinstance(fetch, str) else fetch
     if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
-    incidents = workspaces.current()._incidents
     with modes.paused():
         program, fetched, _ = reach(replayer.program, names)
         stepper = Stepper(program, fetched, replayer._kind)
         pulse = Pulse(workspaces.recording_of().watch.trainings, replayer.program)
-        try:
-            columns = loop.fit(stepper, batches, epochs, pulse)
-        except Stopped as stop:
-            raise incidents.error_for(stop.failure) from stop.__cause__
-    incidents.replay = stepper.spoiled and Incident(*stepper.spoiled)
+        columns = (
+            _alone(stepper, batches, epochs, pulse)
+            if workers == 1
+            else _together(stepper, batches, epochs, pulse, workers)
+        )
     return None if fetch is None else columns[0] if isinstance(fetch, str) else columns
+
+
+def _alone(stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Pulse) -> list[Fetched]:
+    __tracebackhide__ = True
+    incidents = workspaces.current()._incidents
+    try:
+        columns = loop.fit(stepper, batches, epochs, pulse)
+    except Stopped as stop:
+        raise incidents.error_for(stop.failure) from stop.__cause__
+    incidents.replay = stepper.spoiled and Incident(*stepper.spoiled)
+    return columns
+
+
+def _together(
+    stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Pulse, workers: int
+) -> list[Fetched]:
+    __tracebackhide__ = True
+    from nbkit.parallel.leader import Leader
+
+    leader, report = Leader(stepper, workers, pulse, False), None
+    try:
+        return leader.fit(batches, epochs)
+    except NodeError as error:
+        report = error.report
+        raise
+    finally:
+        report = report or (leader.spoiled and leader.spoiled[1]) or None
+        workspaces.current()._incidents.replay = report and Incident(stepper.program, Trace(), report)

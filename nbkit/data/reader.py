@@ -81,9 +81,8 @@ class CachedReader:
         return len(range(0, self._open().rows, self._batch_size))
 
     def __iter__(self) -> Iterator[Any]:
-        # Drawn first, so that the order is the same whether or not a build draws numbers too.
-        shuffler = self._new_shuffler() if self._shuffle else None
-        return self._batches(self._open(), shuffler)
+        cache, rows = self._epoch()
+        return (cache.batch(numbers) for numbers in rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": None}  # a copy maps the files for itself
@@ -99,11 +98,18 @@ class CachedReader:
             return self._seeds.spawn(1)[0]
         return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
-    def _batches(self, cache: Cache, shuffler: np.random.Generator | None) -> Iterator[Any]:
+    def _epoch(self) -> tuple[Cache, Iterator[np.ndarray]]:
+        """The cache, and the numbers of the rows in each batch. Data-parallel workers get only those."""
+        # Drawn first, so that the order is the same whether or not a build draws numbers too.
+        shuffler = self._new_shuffler() if self._shuffle else None
+        cache = self._open()
+        return cache, self._rows(cache, shuffler)
+
+    def _rows(self, cache: Cache, shuffler: np.random.Generator | None) -> Iterator[np.ndarray]:
         while True:
             order = np.arange(cache.rows) if shuffler is None else shuffler.permutation(cache.rows)
             for start in range(0, cache.rows, self._batch_size):
-                yield cache.batch(order[start : start + self._batch_size])
+                yield order[start : start + self._batch_size]
             if not self._loop:
                 return
 

@@ -24,7 +24,7 @@ def whatever_is_wrong(history: History, failure: Incident | None, replay: Incide
         found.append((failure.time, failure.report))
     if first := nans.of_first(history, history.births):
         found.append((first[1], report_of(first[0], history)))
-    if replay and (report := _of_replay(replay)):
+    if replay and (report := of_replay(replay)):
         found.append((replay.time, report))
     latest = max(found, key=lambda pair: pair[0])[1] if found else None
     if latest is not None and not (failure and latest is failure.report):
@@ -60,7 +60,7 @@ def _with_others(stories: list[Story]) -> Story:
     return first
 
 
-def _of_replay(incident: Incident) -> Report | None:
+def of_replay(incident: Incident) -> Report | None:
     if incident.report is not None:
         return incident.report
     history = History(incident.program, incident.trace)
@@ -127,7 +127,7 @@ def _in_replay(recorded: History, incident: Incident, name: str, known: Value | 
         return None
     history = History(incident.program, incident.trace)
     if name.endswith(".grad") or not history.births:
-        return _of_replay(incident)
+        return of_replay(incident)
     story = nans.of_value(history, value) if history.trace.trouble(value) else None
     return _from_replay(story, history) if story else None
 

@@ -44,7 +44,10 @@ def fit(stepper: Stepper, batches: Iterable[object], epochs: int, *observers: Ob
 
     columns = [Rows() for _ in stepper.fetched]
     steps = left_over = 0
-    with tqdm(total=_count(batches, stepper.size, epochs), unit="step") as bar, Interrupts() as interrupts:
+    with (
+        tqdm(total=step_count(batches, stepper.size, epochs), unit="step") as bar,
+        Interrupts() as interrupts,
+    ):
         try:
             for _ in range(epochs):
                 for group in _groups(batches, stepper.size):
@@ -70,13 +73,13 @@ def fit(stepper: Stepper, batches: Iterable[object], epochs: int, *observers: Ob
                 )
             raise
     if left_over:
-        _say_left_over(stepper, left_over)
+        say_left_over(stepper, left_over)
     elif epochs and not steps:
         raise ValueError("`batches` is empty, so nothing was trained.")
     return [column.result() for column in columns]
 
 
-def _count(batches: Iterable[object], size: int, epochs: int) -> int | None:
+def step_count(batches: Iterable[object], size: int, epochs: int) -> int | None:
     # A loader of an iterable data set has a `__len__` that raises.
     with contextlib.suppress(TypeError):
         if isinstance(batches, Sized):
@@ -90,7 +93,7 @@ def _groups(batches: Iterable[object], size: int) -> Iterator[Sequence[object]]:
         yield group
 
 
-def _say_left_over(stepper: Stepper, count: int) -> None:
+def say_left_over(stepper: Stepper, count: int) -> None:
     if not stepper.can_finish(count):
         outcome = "they were not used"
     elif not stepper.step.flushes:

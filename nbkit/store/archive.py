@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,15 +22,20 @@ LARGEST_DOCUMENT = 128 << 20
 
 def write(path: Path, document: bytes, storages: dict[str, torch.Tensor]) -> None:
     members = {DOCUMENT: document, STORAGES: safetensors.torch.save(storages)}
+    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, contents in members.items():
+            # A bare `ZipInfo` has no date, so the same graph gives the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), contents)
+
+
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[IO[bytes]]:
     # Next to the target, because a rename is atomic only within one file system.
     path = path.resolve()
     unfinished = path.with_name(f".nbkit-{uuid.uuid4().hex}.tmp")
     try:
         with open(unfinished, "xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, contents in members.items():
-                    # A bare `ZipInfo` has no date, so the same graph gives the same bytes.
-                    archive.writestr(zipfile.ZipInfo(name), contents)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(unfinished, path)
