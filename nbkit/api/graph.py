@@ -25,6 +25,7 @@ from nbkit.observe.trace import Stopped, Trace
 from nbkit.record import modes
 from nbkit.record.recorder import active
 from nbkit.replay.executable import Executable
+from nbkit.replay.guards import Assumed
 from nbkit.replay.replayer import Replayer
 
 if TYPE_CHECKING:
@@ -63,13 +64,19 @@ class Graph:
         feed: Mapping[str, Any] | None = None,
         fetch: str | Sequence[str] | None = None,
         trial: bool = False,
+        assume: bool = False,
     ) -> Any:
         """Replay with the values in `feed`. A trial repeats the recorded draws and changes nothing.
 
         `fetch` is a name for a tensor, a list of names for a list, or None for a dict of the named results.
+        With `assume` it goes past the guards that fail, and warns once.
         """
         __tracebackhide__ = True
-        return self._replay(self._replayer.run, feed, fetch, trial)
+        if not assume:
+            return self._replay(self._replayer.run, feed, fetch, trial)
+        results = self._replay(self._replayer.run, feed, fetch, trial, assumed := Assumed())
+        assumed.warn()
+        return results
 
     def __call__(self, *inputs: Any) -> Any:
         """Replay a traced call, and return what the function returns."""

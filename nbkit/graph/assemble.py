@@ -10,9 +10,10 @@ from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Guard, Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Run, Site
+from nbkit.graph.past import holding
 from nbkit.graph.program import Program, source_of, with_inputs
-from nbkit.graph.prune import ANYTHING, EFFECTS
 from nbkit.graph.startup import find_state, made_by, split
+from nbkit.graph.trails import Needs, guards_for, sets_number, with_contents
 from nbkit.graph.training import required_flags
 
 
@@ -22,9 +23,14 @@ def assemble(
     forgotten: Mapping[Run, Site],
     cells: Collection[int] | None = None,
     also: Collection[Value] = (),
+    repeated: bool = False,
 ) -> Program:
-    """The main program of a recording, or of some of its cells, with the values in `also`."""
-    nodes = without_replaced(recorded, also)
+    """The main program of a recording, or of some of its cells, with the values in `also`.
+
+    If a pass of it is to be `repeated`, the guards stay that could only bear on a further pass.
+    """
+    nodes = without_replaced(recorded, also, names)
+    nodes = _without_idle_guards(_without_unused(nodes, {*names.values(), *also}), names, repeated)
     nodes = _without_unused(nodes, {*names.values(), *also})
     state = find_state(nodes)
     first, main, silent = split(nodes, state, also)
@@ -36,13 +42,14 @@ def assemble(
                 f"Nothing is recorded from In[{min(missing)}]. "
                 f"The recording has nodes from {', '.join(known) or 'no cell'}."
             )
-        main = [node for node in main if node.site.run.cell in cells]
-    main = _with_caught_failures(main if also else _without_last_guards(main))
+        main = _without_idle_guards([node for node in main if node.site.run.cell in cells], names, repeated)
+    main = _with_caught_failures(_with_new_gradients(main, first))
     made = {value for node in main for value in node.outputs}
     used = dict.fromkeys([*(value for node in main for value in node.inputs), *also])
     elsewhere = {value for node in nodes for value in node.outputs}
     lives = {value.memory: live for live, value in made_by(startup).items()}
     known_sources = {v: _outside(v, v in elsewhere, lives.get(v.memory)) for v in used if v not in made}
+    known_sources |= _still_held(known_sources, elsewhere, nodes, names, state)
     complete = with_inputs(main, known_sources)
     made = {value for node in complete for value in node.outputs}
     unused = [*also, *(made_by(startup).values() if cells is None else ())]
@@ -55,23 +62,26 @@ def assemble(
         flags=required_flags(complete),
         incomplete=_forgotten(gaps) if gaps else None,
     )
-    return _named(program, names)
+    return _named(program, _before_no_ops(names, program))
 
 
 def recent(recorded: Sequence[Node], names: Mapping[str, Value], count: int = 5000) -> Program:
     """The last nodes just as they were recorded, for a report that cannot wait."""
-    nodes = with_inputs(recorded[-count:])
+    nodes = with_inputs(with_contents(n) for n in recorded[-count:] if not sets_number(n))
     return _named(Program(nodes, state=find_state(nodes)), names)
 
 
-def without_replaced(nodes: Sequence[Node], also: Collection[Value] = ()) -> list[Node]:
+def without_replaced(
+    nodes: Sequence[Node], also: Collection[Value] = (), names: Iterable[str] = ()
+) -> list[Node]:
     """Drop the nodes of re-run cells, but for those that a later value depends on other than through state."""
     roots = {node for node in nodes if not node.site.run.replaced}
     if len(roots) == len(nodes):
         return list(nodes)
     state = find_state(nodes)
     gradients = {memory for node in nodes for memory in node.writes if memory < 0}
-    kept = dependencies(nodes, also, roots, {*state, *gradients, HOOKS})
+    # An old read stays if later code used its number.
+    kept = dependencies(nodes, also, roots, {*state, *gradients, HOOKS}, guards=_SinceUpdate(nodes, names))
     # An old node that stays and reads a gradient still needs the old backward pass.
     if readers := {n for n in kept if n not in roots and any(value.memory < 0 for value in n.inputs)}:
         kept += dependencies([node for node in nodes if node not in roots], (), readers, state)
@@ -92,15 +102,96 @@ def _without_unused(nodes: list[Node], wanted: set[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def _without_last_guards(nodes: list[Node]) -> list[Node]:
-    """A read with nothing recorded after it guards nothing, unless it kept code from running."""
-    end = max((i for i, node in enumerate(nodes) if node.guard is None), default=-1)
-    if end == len(nodes) - 1:
+def _without_idle_guards(nodes: list[Node], names: Iterable[str], repeated: bool) -> list[Node]:
+    core = {node for node in nodes if node.guard is None and not sets_number(node)}
+    if len(core) == len(nodes):
         return nodes
-    names = {value.name for node in nodes for value in node.outputs} | {ANYTHING, EFFECTS}
-    return [
-        n for i, n in enumerate(nodes) if i <= end or (n.guard and not names.isdisjoint(n.guard.at_stake))
-    ]
+    guards = guards_for(nodes, core, names, again=repeated)
+    return [with_contents(node) for node in nodes if node in core or node in guards]
+
+
+class _SinceUpdate(Needs):
+    """Of a re-run cell's reads, one from before an update is history: it would bring its whole loop back."""
+
+    def __init__(self, nodes: Sequence[Node], names: Iterable[str]) -> None:
+        super().__init__(nodes)
+        self.keep_names(names)
+        self._updated: set[Run] = set()
+
+    def wants(self, node: Node) -> bool:
+        if node.kind is Kind.BACKWARD or (node.scope is None and node.op == "step"):
+            self._updated.add(node.site.run)
+        return super().wants(node) and node.site.run not in self._updated
+
+
+def _with_new_gradients(main: list[Node], startup: Sequence[Node]) -> list[Node]:
+    """A leaf that the code makes is made once. Running that code again would still give it no gradient."""
+    cleared: set[int] = set()
+    new = {
+        v.memory: v for n in startup for v in n.outputs if v.live and v.live.role == "leaf" and v.live.created
+    }
+    runs = {node.site.run for node in main}
+    found = []
+    for node in main:
+        if node.resets:
+            cleared.update(-memory for memory in node.writes)
+        for memory in (-memory for memory in node.writes if node.kind is Kind.BACKWARD):
+            if (leaf := new.pop(memory, None)) and memory not in cleared and leaf.site.run in runs:
+                clear = Node("zero_grad", primitives.clear_gradient, (leaf, True), {}, None, leaf.site)
+                clear.kind, clear.writes, clear.resets, clear.quiet = Kind.UPDATE, (-memory,), True, True
+                found.append(clear)
+        found.append(node)
+    return found
+
+
+def _before_no_ops(names: Mapping[str, Value], program: Program) -> dict[str, Value]:
+    """`h.contiguous()` may return `h` itself. The name stays with the first, so that a feed reaches all users."""
+    found = dict(names)
+    for name, value in names.items():
+        while (
+            value.tracked.passed
+            and value.live is None
+            and (node := program.producer.get(value))
+            and node.inputs
+        ):
+            operand = next((v for v in node.inputs if v.memory == value.memory), None)
+            if (
+                node.writes
+                or operand is None
+                or operand.name != name
+                or getattr(node.site, "target", None) == name
+            ):
+                break
+            found[name] = value = operand
+    return found
+
+
+def _still_held(
+    sources: Mapping[Value, Node],
+    made: Collection[Value],
+    nodes: Sequence[Node],
+    names: Mapping[str, Value],
+    state: Collection[int],
+) -> dict[Value, Node]:
+    """Inputs for the values whose nodes were forgotten, if the user still has the tensor."""
+    variables, found = set(names.values()), {}
+    for value, source in sources.items():
+        held = value in variables or (value.tracked.weak is not None and value.tracked.weak() is not None)
+        if (
+            source.kind is Kind.LOST
+            and value not in made
+            and held
+            and (tensor := value.tracked.unchanged()) is not None
+        ):
+            learns = value.requires_grad and any(node.kind is Kind.BACKWARD for node in nodes)
+            older = {
+                v.tracked for v in (*sources, *made) if 0 < v.memory < value.memory and v.memory not in state
+            }
+            if not learns:
+                found[value] = holding(value, tensor)
+                # Which of the older values it was made from is forgotten too.
+                found[value].live.behind = tuple(older)  # type: ignore[union-attr]
+    return found
 
 
 def _with_caught_failures(nodes: list[Node]) -> list[Node]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from nbkit.graph.node import HOOKS, Kind, Node, Value
+from nbkit.graph.trails import Needs
 
 
 def dependencies(
@@ -13,11 +14,13 @@ def dependencies(
     roots: Container[Node] = (),
     state: Collection[int] = (),
     given: Container[Value] = (),
+    guards: Needs | None = None,
 ) -> list[Node]:
     """The `roots`, and the nodes that they and the final contents of `values` depend on, in order.
 
     Memories in `state` are read as they are now, so nothing depends on a write to them.
-    Values that are `given` need no node. This is one walk backwards, with no recursion.
+    Values that are `given` need no node. With `guards`, the guards that the nodes need come too.
+    This is one walk backwards, with no recursion.
     """
     needed: set[Value] = set()
     wanted: set[int] = set()  # memories whose contents something later reads
@@ -34,6 +37,8 @@ def dependencies(
     for node in reversed(nodes):
         outputs = node.outputs
         makes = any(value in needed and value not in given for value in outputs)
+        if guards is not None and guards.wants(node):
+            makes = True
         if given and not makes and (replaced := [value for value in outputs if value in given]):
             # Whatever was written before this moment went into the value that is now replaced.
             wanted.difference_update(v.memory for v in replaced if v.memory in node.writes)
@@ -43,6 +48,8 @@ def dependencies(
                 wanted.discard(HOOKS)
             continue
         kept.append(node)
+        if guards is not None:
+            guards.keep(node)
         for value in node.inputs:
             # A view of a gradient does not read it: `w.grad.data.zero_()` needs no earlier backward.
             need(value, contents=not (node.op == "grad" or (value.memory < 0 and is_view(node))))

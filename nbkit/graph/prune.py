@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from enum import Flag, auto
 
 from nbkit.graph.depend import dependencies
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import SIZED_BY_DATA
-from nbkit.graph.program import Program, source_of
-
-# Marks in `Guard.at_stake`: a branch could return early, or could call something.
-ANYTHING, EFFECTS = "*", "()"
+from nbkit.graph.ops import Family, is_a
+from nbkit.graph.past import Past
+from nbkit.graph.program import Program, source_of, with_inputs
+from nbkit.graph.trails import ANYTHING, EVERYTHING, Needs, is_unfollowed, number_pairs
 
 
 def prune(program: Program, targets: Sequence[Value]) -> Program:
     """What the targets depend on, with the guards and random draws that bear on it."""
-    core = set(dependencies(program.nodes, targets, state=program.state))
-    guards, draws = _bystanders(program, core)
-    shown = dependencies(program.nodes, roots=core | guards, state=program.state)
-    nodes = dependencies(program.nodes, roots={*shown, *draws}, state=program.state)
+    past, state = Past(program, targets), program.state
+    candidates, sources = past.without_it(targets) if past.cut else (list(program.nodes), {})
+    core = set(dependencies(candidates, targets, state=state))
+    lineage = _Lineage(program, core, past)
+    bearing = _Bearing(program, targets, lineage)
+    shown = dependencies(candidates, roots=core | bearing.certain, state=state, guards=bearing)
+    if numbers := bearing.numbers():
+        again = _Bearing(program, targets, lineage)
+        shown = dependencies(candidates, roots=numbers.union(shown), state=state, guards=again)
+    nodes = dependencies(candidates, roots={*shown, *lineage.draws()}, state=state)
+    nodes = [node for node in nodes if node.op != "past"]
     made = {value for node in nodes for value in (*node.inputs, *node.outputs)}
-    alone = [source_of(value, program.producer.get(value)) for value in targets if value not in made]
-    pruned = program.keeping([*nodes, *alone], targets=tuple(targets), signature=None, incomplete=None)
+    alone = [source_of(v, sources.get(v) or program.producer.get(v)) for v in targets if v not in made]
+    complete = with_inputs([*nodes, *alone], program.producer | sources) if sources else [*nodes, *alone]
+    pruned = program.keeping(complete, targets=tuple(targets), signature=None, incomplete=None)
     used = {value for node in shown for value in (*node.inputs, *node.outputs)}.union(targets)
     silent = set(nodes).difference(shown)
     silent.update(node for node in pruned.nodes if node.kind is Kind.INPUT and node.result not in used)
@@ -32,107 +39,134 @@ def prune(program: Program, targets: Sequence[Value]) -> Program:
     )
 
 
-@dataclass(frozen=True)
-class _Lineage:
+class _From(Flag):
     """What the nodes behind a value, outside the pruned graph, have to do with that graph."""
 
-    related: bool = False  # they start from one of its values
-    outdated: int | None = None  # the position of the first update to state that they read
-    earlier_pass: bool = False  # they are an earlier pass through its code
-    unavailable: bool = False  # they need a placeholder or a forgotten node that it does not
-    changes_state: bool = False
-    sized_by_data: bool = False
+    NOTHING = 0
+    RELATED = auto()  # they start from one of its values
+    EARLIER_PASS = auto()  # they are an earlier pass through its code
+    UNAVAILABLE = auto()  # they need a placeholder or a forgotten node that it does not
+    CHANGES_STATE = auto()
+    SIZED_BY_DATA = auto()
 
-    def __or__(self, other: _Lineage) -> _Lineage:
-        if other is _NOTHING or other is self:
-            return self
-        updates = [at for at in (self.outdated, other.outdated) if at is not None]
-        return _Lineage(
-            self.related or other.related,
-            min(updates, default=None),
-            self.earlier_pass or other.earlier_pass,
-            self.unavailable or other.unavailable,
-            self.changes_state or other.changes_state,
-            self.sized_by_data or other.sized_by_data,
+
+class _Lineage:
+    """Tells the guards and draws that belong with the core nodes from those that are history."""
+
+    def __init__(self, program: Program, core: set[Node], past: Past) -> None:
+        self.program, self.core, self.past = program, core, past
+        self.position = {node: i for i, node in enumerate(program.nodes)}
+        self.end = max((self.position.get(node, 0) for node in core), default=0)
+        self.last_draw = max((self.position[node] for node in core if node.random), default=-1)
+        sites = {node.site for node in core}
+        self.runs = {site.run for site in sites}
+        self.calls = {scope.outermost for scope in {node.scope for node in core} if scope}
+        self.values = {value for node in core for value in (*node.inputs, *node.outputs)}
+        self._last = {
+            node.site: i for i, node in enumerate(program.nodes[: self.end + 1]) if node.site in sites
+        }
+        self.of: dict[Node, _From] = {}
+        needed = [node for node in program.nodes if node not in core and (node.guard or node.random)]
+        of_values: dict[Value, _From] = dict.fromkeys(self.values, _From.RELATED)
+        for node in dependencies(program.nodes, roots=set(needed), state=program.state, given=self.values):
+            if node not in core and not (node.kind is Kind.INPUT and node.result.memory in program.state):
+                own = self._own(node)
+                for value in node.inputs:
+                    own |= of_values.get(value, _From.NOTHING)
+                self.of[node] = own
+                of_values.update(dict.fromkeys(node.outputs, own))
+
+    def _own(self, node: Node) -> _From:
+        own = _From.NOTHING
+        if node.outputs and self._last.get(node.site, -1) > self.position[node]:
+            own |= _From.EARLIER_PASS
+        if node.kind is Kind.LOST or node.op == "placeholder":
+            own |= _From.UNAVAILABLE
+        if any(memory in self.program.state or memory < 0 for memory in node.writes):
+            own |= _From.CHANGES_STATE
+        if is_a(node, Family.SIZED_BY_DATA) and len(node.inputs) > (node.op == "getitem"):
+            own |= _From.SIZED_BY_DATA
+        return own
+
+    def is_history(self, node: Node) -> bool:
+        """What it read came from earlier weights, an earlier batch or forgotten nodes, and stays as it was."""
+        own, position = self.of.get(node, _From.NOTHING), self.position[node]
+        if node.guard is not None and node.guard.what != "value" and self.values.issuperset(node.inputs):
+            return False
+        if (
+            node.error
+            or _From.UNAVAILABLE in own
+            or self.past.expires[position] < max(position, self.past.end)
+        ):
+            return True
+        return _From.EARLIER_PASS in own and _From.RELATED not in own
+
+    def is_near(self, node: Node) -> bool:
+        """For a guard that could bear on anything: a size matters only if it is that of the same computation."""
+        own = self.of.get(node, _From.NOTHING)
+        if node.guard is None or node.guard.what == "value" or self.values.issuperset(node.inputs):
+            return True
+        elsewhere = node.scope is not None and node.scope.outermost not in self.calls
+        return not (elsewhere or _From.EARLIER_PASS in own) and bool(
+            own & (_From.RELATED | _From.SIZED_BY_DATA)
         )
 
+    def draws(self) -> set[Node]:
+        """A draw that no target uses still moves the stream for all later ones."""
+        return {
+            node
+            for node, own in self.of.items()
+            if node.random
+            and self.position[node] < self.last_draw
+            and node.site.run in self.runs
+            and not own & (_From.EARLIER_PASS | _From.CHANGES_STATE)
+            and self._last.get(node.site, -1) <= self.position[node]
+            and not self.is_history(node)
+        }
 
-_NOTHING = _Lineage()
-
-
-def _bystanders(program: Program, core: set[Node]) -> tuple[set[Node], set[Node]]:
-    """The guards and the random draws that no target uses, but that decide what the targets are.
-
-    A guard holds for all that was recorded after it, and a draw moves the stream for all later
-    draws. Both are left out once they belong to an earlier step of a loop: that is history.
-    """
-    nodes, state = program.nodes, program.state
-    positions = [i for i, node in enumerate(nodes) if node in core]
-    if not positions:
-        return set(), set()
-    end = positions[-1]
-    last_draw = max((i for i in positions if nodes[i].random), default=-1)
-    sites = {node.site for node in core}
-    calls = {scope.outermost for scope in {node.scope for node in core} if scope}
-    runs = {site.run for site in sites}
-    names = {value.name for node in core for value in node.outputs} | {ANYTHING}
-    used = {value for node in core for value in node.inputs}
-    last_site = {node.site: i for i, node in enumerate(nodes[: end + 1])}
-    next_update = _next_updates(nodes, state)
-    lineage: dict[Value, _Lineage] = {}
-    guards, draws = set(), set()
-    for i, node in enumerate(nodes):
-        own = _Lineage(outdated=next_update[i])
-        for value in node.inputs:
-            own |= lineage.get(value, _NOTHING)
-        if node in core:
-            # These are computed anyway; only a guard at the very end asks whether they are outdated.
-            later = own.outdated if own.outdated is not None and own.outdated > end else None
-            own = _Lineage(related=True, outdated=later)
-        elif node.kind is Kind.INPUT and node.result.memory in state:
-            own = _NOTHING
-        else:
-            own |= _Lineage(
-                earlier_pass=node.site in sites and last_site[node.site] > i and bool(node.outputs),
-                unavailable=(node.kind is Kind.LOST or node.op == "placeholder") and node.result not in used,
-                changes_state=any(memory in state or memory < 0 for memory in node.writes),
-                sized_by_data=node.op in SIZED_BY_DATA and len(node.inputs) > (node.op == "getitem"),
-            )
-        lineage.update(dict.fromkeys(node.outputs, own))
-        if node in core or node.error or own.unavailable:
-            continue
-        history = own.outdated is not None and own.outdated < max(i, end)
-        if node.guard is not None:
-            applies = i < end or (node.site.run in runs and not names.isdisjoint(node.guard.at_stake))
-            if node.guard.what == "value":
-                history = history or (own.earlier_pass and not own.related)
-            elif all(value in used or program.producer[value] in core for value in node.inputs):
-                history = False
-            else:
-                # Nor does a size matter that was read inside another call of a model.
-                elsewhere = node.scope is not None and node.scope.outermost not in calls
-                history = history or own.earlier_pass or elsewhere or not (own.related or own.sized_by_data)
-            if applies and not history:
-                guards.add(node)
-        elif node.kind is Kind.LOST:
-            if i < end and node.result is None and node.site.run in runs:
-                guards.add(node)
-        elif node.random and i < last_draw and node.site.run in runs:
-            repeated = own.earlier_pass or (node.site in sites and last_site[node.site] > i)
-            if not (history or repeated or own.changes_state):
-                draws.add(node)
-    return guards, draws
+    def sends(self) -> set[Node]:
+        """Other processes wait for these, so the latest of each stays though no target uses it."""
+        return set({n.site: n for n in self.program.nodes if n.sends and n.site.run in self.runs}.values())
 
 
-def _next_updates(nodes: Sequence[Node], state: Collection[int]) -> list[int | None]:
-    """For each node, the position of the next write to some state that it reads."""
-    upcoming: dict[int, int] = {}
-    found: list[int | None] = []
-    for i in range(len(nodes) - 1, -1, -1):
-        node = nodes[i]
-        found.append(min((upcoming[v.memory] for v in node.inputs if v.memory in upcoming), default=None))
-        upcoming.update((memory, i) for memory in node.writes if memory in state)
-    return found[::-1]
+class _Bearing(Needs):
+    """The guards of a pruned graph. `certain` ones stay whichever nodes do."""
+
+    def __init__(self, program: Program, targets: Sequence[Value], lineage: _Lineage) -> None:
+        super().__init__(program.nodes)
+        self._lineage, nodes = lineage, program.nodes
+        identities = {value.tracked for value in targets}
+        self.keep_names(name for name, value in program.names.items() if value.tracked in identities)
+        if program.signature is not None:
+            self.need(self.reach.result)
+        memories = {value.memory for value in lineage.values}
+        named = [(value.name, value) for value in program.producer if value.name] + [*program.names.items()]
+        apart = {name for name, _ in named} - {name for name, value in named if value.memory in memories}
+        # The graph reads state as it is, but a draw that a branch left out would have moved the stream.
+        drawing = [node for node in nodes[: lineage.last_draw + 1] if node.site.run in lineage.runs]
+        vague = self.with_effects(nodes, on_state=False, but=apart) | self.with_effects(drawing, but=apart)
+        names = {value.name for value in lineage.values} | {ANYTHING}
+        for position, node in enumerate(nodes):
+            in_run = node.site.run in lineage.runs
+            if node.guard is not None and is_unfollowed(node):
+                stake = node.guard.at_stake
+                if position < lineage.end or EVERYTHING in stake or (in_run and not names.isdisjoint(stake)):
+                    vague.add(node)
+        lost = (n for n in nodes[: lineage.end] if n.kind is Kind.LOST and n.result is None)
+        self.certain = {node for node in vague if lineage.is_near(node) and not lineage.is_history(node)}
+        self.certain |= lineage.sends() | {node for node in lost if node.site.run in lineage.runs}
+
+    def wants(self, node: Node) -> bool:
+        return super().wants(node) and not self._lineage.is_history(node)
+
+    def numbers(self) -> set[Node]:
+        """The guards on numbers that the kept calls change on their modules, with the nodes that change them."""
+        return {
+            node
+            for pair in number_pairs(self._lineage.program.nodes)
+            if self.wanted_later(pair[0]) and pair[0].scope and pair[0].scope.outermost in self._lineage.calls
+            for node in pair
+        }
 
 
 def skip_producers(program: Program, fed: Collection[Value], fetched: Collection[Value]) -> list[Node]:
@@ -145,6 +179,7 @@ def skip_producers(program: Program, fed: Collection[Value], fetched: Collection
             upstream.discard(node)
     checks = {n for n in program.nodes if n.kind is Kind.SIZE or (n.guard and n.guard.what != "value")}
     roots = set(program.nodes) - upstream - checks - program.silent
+    roots.update(node for node in program.nodes if node.sends)
     kept = dependencies(program.nodes, fetched, roots, given=fed)
     available = {value for node in kept for value in node.outputs}.union(fed)
     for node in program.nodes:

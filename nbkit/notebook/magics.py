@@ -101,6 +101,7 @@ def workspace(shell: InteractiveShell, args: Namespace) -> object:
     NAMES,
     STEP,
     argument("--update", action="store_true", help="run for real: draw afresh and keep the updates"),
+    argument("--assume", action="store_true", help="go past the guards that fail, with a warning"),
     feeds=True,
 )
 def replay(shell: InteractiveShell, args: Namespace) -> object:
@@ -112,7 +113,7 @@ def replay(shell: InteractiveShell, args: Namespace) -> object:
     __tracebackhide__ = True
     graph = nbkit.get_graph(*args.names, step=args.step)
     fetch = args.names[0] if len(args.names) == 1 else args.names or None
-    results = graph.run(args.feed, fetch, trial=not args.update)
+    results = graph.run(args.feed, fetch, trial=not args.update, assume=args.assume)
     recorded = reversed(workspaces.recording_of().nodes)
     if args.update and args.step is None and not _trains(graph.nodes) and _trains(recorded):
         names = " ".join(args.names)

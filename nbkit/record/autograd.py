@@ -34,8 +34,7 @@ class Autograd:
         node, operands = self.recorder.begin(op, func, args, kwargs, place)
         (of,) = operands
         if (gradient := self.recorder.gradient(node, args[0], of)) is None:
-            if not place.stretch.looker:
-                self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
+            self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
             return None
         node.result.memory, node.optional = -abs(of.memory), True
         node.result.name = of.name and f"{of.name}.grad"

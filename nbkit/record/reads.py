@@ -1,11 +1,17 @@
-"""What Python reads from tensors. A read becomes a guard, unless it only looks or follows a free size."""
+"""What Python reads from tensors. Each read is a guard node, unless it follows a free size.
+
+Which of them matter is worked out when a graph is made; see `source.flow`.
+"""
 
 from __future__ import annotations
 
-import copy
+import inspect
 import operator
+import pickle
+import sys
 import weakref
 from functools import reduce
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -15,11 +21,16 @@ from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Guard, Kind, Node, Value, fill
 from nbkit.graph.ops import Op, describe
+from nbkit.graph.origin import Run
 from nbkit.graph.structure import leaves
+from nbkit.graph.trails import Contents
+from nbkit.record import naming
 from nbkit.record.builder import NodeBuilder
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.sizes.symbols import FreeFloat, FreeSize, Symbol, with_numbers
 from nbkit.source import syntax
+from nbkit.source.callers import Stretch
+from nbkit.source.files import notebook
 from nbkit.source.stack import Place
 
 # An array up to this many bytes is watched for writes that reach a tensor through shared memory.
@@ -32,8 +43,8 @@ class Reads:
         self.recorder = recorder
         # Whether `before_op` has anything to do.
         self.waiting = False
-        # Guards for reads that look like looking, until their statement ends without an op using them.
-        self._looks: dict[Place, Node] = {}
+        self._run: Run | None = None
+        self._sighted: set[Stretch] = set()
         self._arrays: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, Place]] = {}
 
     def guard(
@@ -42,41 +53,47 @@ class Reads:
         """`args` is a template, with values in place of tensors."""
         node = Node(op, func, args, kwargs, None, place)
         node.kind, node.scope = Kind.GUARD, self.recorder.recording.stack.scope
-        node.guard = Guard(what, expected, place.at_stake)
+        node.guard = Guard(
+            what, self._copy(expected) if isinstance(expected, (np.ndarray, list)) else expected
+        )
         node.quiet = what != "value" and not (what == "size" and place.stretch.by_user)
-        if place.stretch.looker is None:
-            self._keep(node)
-        else:
-            self._looks[place], self.waiting = node, True
-
-    def _keep(self, node: Node) -> None:
-        assert node.guard is not None
-        if isinstance(node.guard.expected, (np.ndarray, list)):
-            node.guard = Guard(node.guard.what, copy.deepcopy(node.guard.expected), node.guard.at_stake)
+        self._sight(place)
         self.recorder.append(node)
 
+    def _copy(self, contents: Any) -> Contents:
+        """The user may change what was read. Most such reads are only logged, so the copy counts against the budget."""
+        kept = Contents(contents.copy() if isinstance(contents, np.ndarray) else pickle.dumps(contents))
+        self.recorder.recording.watch.hold(kept.size, kept.release)
+        return kept
+
+    def number(self, module: torch.nn.Module, name: str, old: object, new: object, place: Place) -> None:
+        """A module's `forward` changes a number on it. Another call would start from another number."""
+        self.guard("attribute", name, primitives.get_attribute, (module, name), old, place)
+        setting = (module, name, new)
+        self.recorder.effect(
+            Kind.SETTING, "set_number", primitives.set_attribute, setting, {}, place
+        ).quiet = True
+
+    def _sight(self, place: Place) -> None:
+        """Note what the variables around a read stand for, once in a run. By analysis time many are gone."""
+        if place.run is not self._run:
+            self._run, self._sighted = place.run, set()
+        if place.stretch in self._sighted:
+            return
+        self._sighted.add(place.stretch)
+        sightings = self.recorder.recording.sightings
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and (code := frame.f_code) is not notebook.runner:
+            if sightings.wants(code):
+                used = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+                own = naming.locals_of(frame) if code.co_flags & inspect.CO_OPTIMIZED else {}
+                sightings.note(place.run, code, {**used, **own})
+            frame = frame.f_back
+
     def before_op(self, place: Place, arguments: Any) -> None:
-        """In `outs.append(x / x.max().item())` the read is more than a look: an op around it follows."""
-        for read in list(self._looks):
-            looker = read.stretch.looker
-            assert looker is not None
-            depth = read.spots.index(looker)
-            now = place.spots[depth] if depth < len(place.spots) else None
-            if (
-                now is None
-                or now.code is not looker.code
-                or not syntax.statement_span(looker).contains(now.span)
-            ):
-                del self._looks[read]
-            elif now.span.contains(looker.span):
-                # With the same span, only a library that read and now computes is using what it read.
-                in_library = read.stretch.caller is not looker and read.own[-1] is looker
-                if now.span != looker.span or in_library:
-                    self._keep(self._looks.pop(read))
-        if self._arrays:
-            known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
-            self.check_arrays({value.memory for value in known})
-        self.waiting = bool(self._looks or self._arrays)
+        known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
+        self.check_arrays({value.memory for value in known})
+        self.waiting = bool(self._arrays)
 
     # Values.
 
@@ -98,7 +115,7 @@ class Reads:
         if isinstance(result, np.ndarray) and not recorder.runs:
             # A write to it could not reach the recorded tensor, and must not reach a real one.
             result.flags.writeable = False
-        elif isinstance(result, np.ndarray) and not place.stretch.looker:
+        elif isinstance(result, np.ndarray):
             self.watch_array(args[0], place)
         return result
 
@@ -252,8 +269,8 @@ def _in_world(node: Node, world: int) -> Any:
 
 
 def _is_fixed(value: Value) -> bool:
-    """The shape of a parameter or buffer is checked once, when one is fed."""
-    return value.live is not None and value.live.role in ("parameter", "buffer")
+    """The shape of a parameter is checked once, when one is fed. A buffer can be replaced by a longer one."""
+    return value.live is not None and value.live.role == "parameter"
 
 
 def _at(shape: Any, dim: int) -> Any:

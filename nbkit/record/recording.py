@@ -19,13 +19,15 @@ from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Failure, Recorded
 from nbkit.observe.watch import Watch
+from nbkit.record import naming
 from nbkit.record.deferred.unapplied import Unapplied
 from nbkit.record.generators import Generators
 from nbkit.record.loops.handed import Handed
 from nbkit.record.sizes.examples import FreeSizes
 from nbkit.record.sizes.infer import Inference
 from nbkit.record.tracker import Tracker
-from nbkit.source.logged import without_logged_reads
+from nbkit.source.flow.follow import follow
+from nbkit.source.flow.objects import Sightings
 from nbkit.source.stack import Stack
 
 # A recording this small is tidied as soon as a cell is run again.
@@ -66,6 +68,7 @@ class Recording:
         self.free_sizes = FreeSizes()
         self.inference = Inference()
         self.generators = Generators()
+        self.sightings = Sightings()
         self.unapplied = Unapplied()
         # The gradients that `retain_grad` asked the next backward pass to keep.
         self.retained: list[int] = []
@@ -129,12 +132,18 @@ class Recording:
         if self._replaced and (len(self.nodes) < _SMALL or 4 * self._replaced > len(self.nodes)):
             self._drop_replaced()
 
-    def program(self, cells: Collection[int] | None = None, also: Collection[Value] = ()) -> Program:
+    def program(
+        self, cells: Collection[int] | None = None, also: Collection[Value] = (), repeated: bool = False
+    ) -> Program:
         self.watch.check()
-        nodes = without_logged_reads(self.nodes)
+        nodes = self.followed()
         return self._as_named_now(
-            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also), seal=True
+            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated), seal=True
         )
+
+    def followed(self) -> list[Node]:
+        """The nodes, with guards that know where their numbers can go."""
+        return follow(self.nodes, self.sightings, naming.namespaces())
 
     def history(self, also: Collection[Value] = ()) -> Program:
         """The nodes as they were recorded, with the ones that made the state: a cause is often among those."""
@@ -163,7 +172,11 @@ class Recording:
         return self.tracker.modules.as_named_now(_with_new_names(program, seal), seal)
 
     def _drop_replaced(self) -> None:
-        self.nodes[:] = assemble.without_replaced(self.nodes, self._waiting())
+        # A layer's reads of sizes and types are by far the most, and serve that layer alone.
+        reads = (node for node in self.nodes if node.guard and node.site.run.replaced)
+        nodes = self.followed() if any(node.scope is None or not node.quiet for node in reads) else self.nodes
+        kept = set(assemble.without_replaced(nodes, self._waiting(), self.tracker.names))
+        self.nodes[:] = [own for own, node in zip(self.nodes, nodes) if node in kept]
         self._replaced = 0
         self.tracker.forget_dead()
 

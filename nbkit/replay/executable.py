@@ -75,7 +75,7 @@ class Executable:
 
     def nodes_to_run(self, trial: bool) -> Sequence[Node]:
         """A subclass may carry the program out by other nodes."""
-        return self.nodes
+        return self.nodes if trial else guards.checked_early(self.program, self.nodes)
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Check everything that can be checked before the first node runs."""

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.program import Program
+from nbkit.observe.observer import Observer
 
 _ADVICE = {
     "value": "Python used that value, so the nodes after it hold for it alone. Record again with this input,\n"
@@ -21,6 +25,8 @@ _ADVICE = {
     "Feed a tensor like the recorded one, or record again with this input.",
     "gradient": "Python could branch on that. Record a step whose gradients start as they will in the replay;\n"
     "`zero_grad()` and `w.grad = None` work either way.",
+    "attribute": "The module's own code changes that number, so each call starts from another one.\n"
+    "Keep it in a buffer, and compute with that as a tensor.",
     "failure": "The code caught that error and went on, and might not now. Record again with this input.",
 }
 
@@ -47,6 +53,33 @@ def check(actual: Any, expected: Any) -> None:
         raise Differs(actual)
 
 
+class Assumed(Observer):
+    """Takes a replay past the guards that fail. It goes on with the numbers and branches that were recorded."""
+
+    selection = "guards"
+
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}
+
+    def wants(self, node: Node) -> bool:
+        return node.guard is not None
+
+    def after(self, node: Node, result: Any) -> Any:
+        assert node.guard is not None
+        if not same(result, node.guard.expected):
+            self._lines[node.site.quote()] = None
+        return node.guard.expected
+
+    def warn(self, stacklevel: int = 3) -> None:
+        if self._lines:
+            quoted = "".join(f"\n  {line}" for line in self._lines)
+            warnings.warn(
+                f"The replay went past these lines, where Python would now read something else:{quoted}\n"
+                "Its results are those of the recorded numbers and branches.",
+                stacklevel=stacklevel,
+            )
+
+
 def counted(results: Any, count: int) -> Any:
     """Python looped over these results or unpacked them, so their number is as good as read."""
     if len(results) != count:
@@ -62,6 +95,11 @@ def refusal(program: Program, nodes: Sequence[Node], node: Node, actual: Any, tr
         what, expected = node.guard.what, node.guard.expected
         if what == "failure":
             change = "It failed when recorded, and now it does not"
+        elif what == "attribute":
+            owner = (
+                node.scope.module.path if node.scope and node.scope.module.get() is node.args[0] else "self"
+            )
+            change = f"`{owner}.{node.args[1]}` was {expected} when recorded, and is {actual} now"
         elif what == "gradient":
             change = f"{subject} had {'a' if expected else 'no'} gradient when recorded, and now it has "
             change += "one" if actual else "none"
@@ -86,11 +124,52 @@ def _called(value: Value) -> str:
     return f"`{text}`" if text else "a tensor"
 
 
-def _applied(program: Program, done: Sequence[Node], trial: bool) -> str:
-    def updates(node: Node) -> bool:
-        return node.kind in (Kind.UPDATE, Kind.BACKWARD) or not program.state.isdisjoint(node.writes)
+def checked_early(program: Program, nodes: Sequence[Node]) -> Sequence[Node]:
+    """The nodes, with each guard moved ahead of the updates that have no bearing on what it reads."""
+    updates = [i for i, node in enumerate(nodes) if _updates(program, node)]
+    if not updates or not any(node.guard for node in nodes[updates[0] :]):
+        return nodes
+    # For each node, the position after which it could run.
+    after: list[int] = []
+    made: dict[Value, int] = {}
+    written: dict[int, int] = {}
+    setting = -1
+    for position, node in enumerate(nodes):
+        # A write changes no size, unless it is to an input or state, which is one value for good.
+        reads = node.guard is None or node.guard.what == "value"
+        needs = [after[made[value]] for value in node.inputs if value in made]
+        needs += [written.get(value.memory, -1) for value in node.inputs if reads or value.live]
+        on_module = bool(node.live and node.live.slot) or bool(node.guard and not node.inputs)
+        after.append(max([setting if on_module else -1, *needs]) if _can_move(node) else position)
+        made.update(dict.fromkeys(node.outputs, position))
+        written.update(dict.fromkeys(node.writes, position))
+        setting = position if node.func is primitives.set_attribute else setting
+    places = list(range(len(nodes)))
+    for position in reversed(range(len(nodes))):
+        following = bisect.bisect_right(updates, after[position])
+        if nodes[position].guard and following < len(updates) and updates[following] < position:
+            places[position] = updates[following] - 1
+        # What it reads has to be there in time.
+        for value in nodes[position].inputs:
+            if value in made:
+                places[made[value]] = min(places[made[value]], places[position])
+    return [nodes[position] for position in sorted(range(len(nodes)), key=places.__getitem__)]
 
-    applied = [node for node in done if updates(node) and not node.error]
+
+def _can_move(node: Node) -> bool:
+    if node.guard is not None:
+        return node.guard.what not in ("failure", "gradient")
+    pure = node.kind in (Kind.OP, Kind.SIZE) and not (node.writes or node.random or node.opaque or node.sends)
+    own = all(value.memory > 0 and not value.requires_grad for value in node.outputs)
+    return node.kind is Kind.INPUT or (pure and own)
+
+
+def _updates(program: Program, node: Node) -> bool:
+    return node.kind in (Kind.UPDATE, Kind.BACKWARD) or not program.state.isdisjoint(node.writes)
+
+
+def _applied(program: Program, done: Sequence[Node], trial: bool) -> str:
+    applied = [node for node in done if _updates(program, node) and not node.error]
     if trial or not applied:
         return "No update had been applied." if not trial else "This was a trial: no update was applied."
     ops = ", ".join(dict.fromkeys(f"`{node.op}`" for node in applied))

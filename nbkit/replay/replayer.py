@@ -13,6 +13,7 @@ from nbkit.graph.node import Node, Value, values_in
 from nbkit.graph.program import Program
 from nbkit.graph.startup import made_by
 from nbkit.graph.structure import replace_deep
+from nbkit.observe.observer import Observer
 from nbkit.replay import feeds, guards
 from nbkit.replay.binding import Binding, Feed, Fetch
 from nbkit.replay.executable import Executable
@@ -30,7 +31,9 @@ class Replayer:
         self._prepared: dict[Hashable, tuple[Binding, Sentinel]] = {}
         self._traced: Sentinel | None = None
 
-    def run(self, feed: Feed | None, fetch: Address | Sequence[Address] | None, trial: bool) -> Any:
+    def run(
+        self, feed: Feed | None, fetch: Address | Sequence[Address] | None, trial: bool, *observers: Observer
+    ) -> Any:
         __tracebackhide__ = True
         feed = {} if feed is None else feed
         if type(feed) is not dict:
@@ -47,7 +50,7 @@ class Replayer:
             ready = self._prepared[key] = binding, Sentinel(binding.executable(self._kind))
         binding, sentinel = ready
         tensors = binding.load(sentinel.executable, feed)
-        results = sentinel.trial(tensors) if trial else sentinel.run(tensors)
+        results = sentinel.trial(tensors, *observers) if trial else sentinel.run(tensors, *observers)
         self.spoiled = sentinel.spoiled
         return binding.shaped(results)
 

@@ -70,16 +70,10 @@ class Stretch:
                 )
                 break
 
-    @cached_property
-    def looker(self) -> Spot | None:
-        """The user's statement that only looks at what is read here, if that is all it does."""
-        for spot in reversed(self.spots):
-            if spot.source.library:
-                if spot.package.startswith("torch.nn"):
-                    return None
-            elif (verdict := syntax.looks(spot)) is not None:
-                return spot if verdict else None
-        return None
+    @property
+    def from_trace(self) -> bool:
+        """Whether it starts at the function that `nbkit.trace` was given."""
+        return bool(self._every_spot) and self._every_spot[0].package == "nbkit.api.tracing"
 
     @cached_property
     def dims(self) -> tuple[int, ...] | None:
@@ -94,11 +88,7 @@ class Stretch:
         """For a read of `training`. Torch's own layers use it only in ways that `for_eval` knows."""
         if self.caller is None or self.caller.package.startswith("torch.nn.modules"):
             return False
-        return not (self.looker or syntax.switches_dropout(self.caller))
-
-    @cached_property
-    def at_stake(self) -> frozenset[str]:
-        return frozenset().union(*(syntax.at_stake(spot) for spot in self.spots if not spot.source.library))
+        return not (syntax.is_shown(self.caller) or syntax.switches_dropout(self.caller))
 
 
 _by_offsets: dict[tuple[int, ...], Stretch] = {}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import os
 import site
 import sysconfig
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -74,10 +76,18 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.Module:
-        try:
-            return ast.parse("".join(self.lines))
-        except (SyntaxError, ValueError):
-            return ast.Module([], [])
+        return parsed("".join(self.lines).rstrip())
+
+
+@functools.lru_cache(maxsize=4096)
+def parsed(text: str) -> ast.Module:
+    """The same text gives the same tree, so what is worked out about it is worked out once."""
+    try:
+        # Python has already warned of whatever is odd in it.
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
 
 
 class Spot:

@@ -56,11 +56,6 @@ class Place(Site):
     def names_default_generator(self) -> bool:
         return syntax.names_default_generator(self.own)
 
-    @cached_property
-    def at_stake(self) -> frozenset[str]:
-        inherited = self.base.at_stake if self.base and not self.base.is_root else frozenset()
-        return inherited | self.stretch.at_stake
-
 
 class Stack:
     """Finds the place of each call in one run."""

@@ -1,29 +1,17 @@
-"""What the source around a call says: which variable gets the result, and what a read is for."""
+"""What the source around a call says: which variable gets the result, and which sizes are used."""
 
 from __future__ import annotations
 
 import ast
-import functools
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
-from nbkit.graph.ops import TRAINING_FLAG
-from nbkit.graph.prune import ANYTHING, EFFECTS
-from nbkit.source.files import FUNCTIONS, LOOPS, Span, Spot, span_of
+from nbkit.graph.ops import named
+from nbkit.source.files import Span, Spot, span_of
 
 # The result goes to the caller, who knows more.
 RETURNED = "<returned>"
-
-_LOOKING_CALLS = frozenset(
-    """print display pprint append extend format write log info debug warning warn error set_postfix
-    set_postfix_str set_description add_scalar add_scalars add_histogram add_image plot imshow scatter
-    hist bar matshow semilogy title set_title show""".split()
-)
-_LOOKING_OBJECTS = frozenset("plt pyplot ax axs axes fig sns".split())
-# What is in their test, or their index, chooses what runs.
-_CHOICES = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.GeneratorExp, ast.Subscript)
 
 
 def target(spot: Spot) -> Any:
@@ -68,61 +56,17 @@ def statement_span(spot: Spot) -> Span:
     return span_of(path[0]) if (path := statement(spot)) else spot.span
 
 
-def looks(spot: Spot) -> bool | None:
-    """Whether the statement only prints, formats, plots, appends or adds up. None if it returns."""
+def is_shown(spot: Spot) -> bool:
+    """Whether this is only turned into text or printed, by a statement that keeps nothing."""
     path = statement(spot)
-    if not path:
+    if len(path) < 2 or not isinstance(path[0], ast.Expr):
         return False
-    first, inner = path[0], path[1:]
-    printed = any(isinstance(node, ast.Call) and callee(node) in ("print", "display") for node in inner[:1])
-    if not printed and any(_chooses(outer, child) for outer, child in pairwise(inner)):
-        return False
-    if any(isinstance(node, ast.Lambda) for node in inner):
-        return None
-    if isinstance(first, (ast.Expr, ast.Assign, ast.AugAssign, ast.Return)) and any(map(_formats, inner)):
-        return True
-    if isinstance(first, ast.Return):
-        return None
-    if isinstance(first, ast.Expr):
-        # With no call around it, it is a cell's last line, on display.
-        calls = [node for node in inner[:-1] if isinstance(node, ast.Call)]
-        return not calls or _is_looking_call(calls[0]) or callee(calls[0]) in ("round", "float", "int", "len")
-    if isinstance(first, ast.AugAssign):
-        return isinstance(first.op, ast.Add)
-    if isinstance(first, ast.Assign):
-        value = first.value
-        if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add):
-            return ast.unparse(first.targets[0]) in (ast.unparse(value.left), ast.unparse(value.right))
-        return isinstance(value, ast.Call) and _root(value.func) in _LOOKING_OBJECTS
-    return False
-
-
-def _chooses(outer: ast.AST, child: ast.AST) -> bool:
-    picked = getattr(outer, "elt", None) or getattr(outer, "value", None)
-    branches = (outer.body, outer.orelse) if isinstance(outer, ast.IfExp) else ()
-    return isinstance(outer, _CHOICES) and child is not picked and child not in branches
-
-
-def _formats(node: ast.AST) -> bool:
-    if isinstance(node, ast.BinOp):
-        return isinstance(node.op, ast.Mod) and isinstance(getattr(node.left, "value", None), str)
-    return isinstance(node, ast.JoinedStr) or (
-        isinstance(node, ast.Call) and callee(node) in ("format", "str")
-    )
-
-
-def _is_looking_call(call: ast.Call) -> bool:
-    return callee(call) in _LOOKING_CALLS or _root(call.func) in _LOOKING_OBJECTS
+    printed = isinstance(path[1], ast.Call) and ast.unparse(path[1].func) == "print" and len(path) == 3
+    return printed or len(path) == 2 or isinstance(path[-2], ast.FormattedValue)
 
 
 def callee(call: ast.Call) -> str | None:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
-
-
-def _root(node: Any) -> str | None:
-    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return getattr(node, "id", None)
 
 
 def dims_used(spot: Spot) -> tuple[int, ...] | None:
@@ -144,66 +88,6 @@ def dims_used(spot: Spot) -> tuple[int, ...] | None:
         if elements and not any(isinstance(element, ast.Starred) for element in elements):
             return tuple(i for i, element in enumerate(elements) if getattr(element, "id", None) != "_")
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def at_stake(spot: Spot) -> frozenset[str]:
-    """The variables that the branches from here on could assign or change."""
-    found: set[str] = set()
-    scope = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), spot.path[0])
-    line = statement_span(spot).start[0]
-    for start, changes, leaves_loop in _branches(scope):
-        if start >= line:
-            found |= changes
-            for loop in spot.path if leaves_loop else ():
-                found.update(_changes(loop) if isinstance(loop, LOOPS) else ())
-    return frozenset(found)
-
-
-@functools.lru_cache(maxsize=64)
-def _branches(scope: ast.AST) -> list[tuple[int, set[str], bool]]:
-    """For each branch of a function or cell: its line, what it changes, and whether it can leave a loop."""
-    return [
-        (
-            node.lineno,
-            set(_changes(node)),
-            any(isinstance(n, (ast.Break, ast.Continue)) for n in _same_scope(node)),
-        )
-        for node in _same_scope(scope)
-        if isinstance(node, (ast.If, ast.Match, *LOOPS))
-        or (isinstance(node, (ast.Assign, ast.Return)) and any(map(_picks, ast.walk(node))))
-    ]
-
-
-def _picks(node: ast.AST) -> bool:
-    """`a if test else b`, `options[i]` and `max(a, b)` choose a tensor without computing anything."""
-    if isinstance(node, ast.Subscript):
-        return isinstance(node.slice, (ast.Name, ast.Call))
-    if isinstance(node, ast.Call):
-        return isinstance(node.func, ast.Name) and node.func.id in ("max", "min", "sorted")
-    return isinstance(node, (ast.IfExp, ast.BoolOp))
-
-
-def _changes(block: ast.AST) -> Iterator[str]:
-    for node in (block, *_same_scope(block)):
-        if isinstance(node, ast.Return):
-            yield ANYTHING
-        elif isinstance(getattr(node, "ctx", None), ast.Store):
-            yield _root(node) or EFFECTS
-        elif (
-            isinstance(node, ast.Expr)
-            and isinstance(node.value, ast.Call)
-            and not _is_looking_call(node.value)
-        ):
-            yield from (EFFECTS, _root(node.value) or EFFECTS)
-
-
-def _same_scope(node: ast.AST) -> Iterator[Any]:
-    todo = list(ast.iter_child_nodes(node))
-    while todo:
-        yield (child := todo.pop())
-        if not isinstance(child, (*FUNCTIONS, ast.ClassDef)):
-            todo.extend(ast.iter_child_nodes(child))
 
 
 def text_so_far(spot: Spot) -> str:
@@ -246,7 +130,7 @@ def switches_dropout(spot: Spot) -> bool:
     """Whether this read of `training` only switches an op that `for_eval` knows."""
     path = [node for node in statement(spot)[:-1] if not isinstance(node, (ast.keyword, ast.UnaryOp))]
     if path and isinstance(path[-1], ast.Call):
-        return callee(path[-1]) in TRAINING_FLAG
+        return bool(named(callee(path[-1]) or "").evaluation)
     if path and isinstance(path[-1], ast.IfExp):
         zero = any(getattr(branch, "value", None) == 0 for branch in (path[-1].body, path[-1].orelse))
         return zero and "drop" in ast.unparse(path[-1])

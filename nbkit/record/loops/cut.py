@@ -34,7 +34,7 @@ def step_of(
     recording: Recording, number: int = -1, find: Finder | None = None, cells: Sequence[int] | None = None
 ) -> Program:
     """Step `number` of the latest training loop in the recording, or in some of its cells."""
-    training = Training(recording.program(cells))
+    training = Training(recording.program(cells, repeated=True))
     for steps in latest_loops(training, recording.handed):
         if _trains(steps):
             return _Cut(recording, steps, _chosen(steps, number)).program(find)

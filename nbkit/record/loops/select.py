@@ -8,6 +8,7 @@ from nbkit.graph import primitives
 from nbkit.graph.depend import dependencies, descendants, is_view
 from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import Family, is_a, plain
+from nbkit.graph.trails import guards_for, sets_number
 from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.passes import differentiates
 
@@ -110,7 +111,7 @@ class Selection:
         found = set()
         for node in nodes:
             in_model = node.scope is not None and node.scope.outermost in calls
-            if node.func is primitives.set_attribute:
+            if node.func is primitives.set_attribute and not sets_number(node):
                 needed = (id(node.args[0]), node.args[1]) in slots or (in_model and bool(node.inputs))
             elif node.writes == (HOOKS,):
                 needed = used.issuperset(node.inputs[:1])
@@ -121,14 +122,7 @@ class Selection:
         return found
 
     def _guards(self) -> set[Node]:
-        kept = set(self.kept)
-        known = {value for node in kept for value in (*node.inputs, *node.outputs)}
-        end = max((i for i, node in enumerate(self.nodes) if node in kept and node.guard is None), default=0)
-        return {
-            node
-            for node in self.nodes[:end]
-            if node.guard and (known.issuperset(node.inputs) or node.guard.what == "value")
-        }
+        return guards_for(self.nodes, set(self.kept), repeated=True)
 
     def _is_average(self, result: Node | Value, memory: int, core: set[Node]) -> bool:
         """Whether this keeps an average in `memory`: of weights, or a running mean of anything."""

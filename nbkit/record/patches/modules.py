@@ -158,15 +158,27 @@ def _blame_layer(recorder: Recorder, module: Module, error: Exception, arguments
 
 
 def _assigning(original: Any) -> Any:
-    recorded = routed(original, _assign)
+    recorded, counted = routed(original, _assign), routed(original, _assign_number)
 
     def assign(module: Module, name: str, value: Any) -> None:
         if isinstance(value, compat.FakeTensor) and _in_fake_call():
             return
+        if isinstance(value, (int, float)) and name != "training":
+            return counted(module, name, value)
         replaces_tensor = value is None and isinstance(primitives.get_attribute(module, name), torch.Tensor)
         (recorded if replaces_tensor or isinstance(value, torch.Tensor) else original)(module, name, value)
 
     return assign
+
+
+def _assign_number(
+    recorder: Recorder, place: Place, original: Any, module: Module, name: str, new: float
+) -> None:
+    old = vars(module).get(name)
+    original(module, name, new)
+    constructing = any(spot.function == "__init__" for spot in place.stretch.spots)
+    if recorder.recording.stack.scope and not constructing and isinstance(old, int | float | None):
+        recorder.reads.number(module, name, old, new, place)
 
 
 def _in_fake_call() -> bool:

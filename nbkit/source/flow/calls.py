@@ -1,0 +1,256 @@
+"""Who calls whom: the recorded stacks, and the user's functions that may have run without an op."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from nbkit.graph.node import Kind, Node
+from nbkit.graph.origin import Run
+from nbkit.source.files import Spot, notebook, parsed
+from nbkit.source.flow.activations import Activation, Definition, definitions_in, definitions_of, is_users
+from nbkit.source.flow.objects import Known, Sightings
+from nbkit.source.flow.piece import parameters_of
+from nbkit.source.flow.points import Call
+from nbkit.source.stack import Place
+
+Position = tuple[Activation, Spot]
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+# Nodes after which the expression's value is a tensor that the graph follows, or nothing.
+_COMPUTING = (Kind.OP, Kind.BACKWARD, Kind.UPDATE)
+
+
+class CallTree:
+    def __init__(self, nodes: Sequence[Node], sightings: Sightings) -> None:
+        self.sightings = sightings
+        self.activations: list[Activation] = []
+        self.positions: dict[Place, Position | None] = {}
+        self._by_key: dict[Hashable, Activation] = {}
+        # The user's functions by name, for calls on objects of unknown type.
+        self._named: defaultdict[str, list[Definition]] = defaultdict(list)
+        # The calls at which a function is handed over to be called, rather than called.
+        self.handed: set[tuple[Activation, ast.AST]] = set()
+        sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes}
+        for site in dict.fromkeys(site for site, _ in sites):
+            if isinstance(site, Place) and (position := self._position(site)) is not None:
+                position[0].sites[position[1]].append(site)
+                position[0].computes.update([position[1]] if (site, True) in sites else [])
+        self.cells = self._in_order(list(dict.fromkeys(site.run for site, _ in sites)))
+        self._learn_definitions()
+        # The list grows as calls are found.
+        for activation in self.activations:
+            if not activation.library and activation.piece is not None:
+                self._expand(activation)
+        self.mentioning: defaultdict[str, list[Activation]] = defaultdict(list)
+        for activation in self.activations:
+            for name in activation.mentions:
+                self.mentioning[name].append(activation)
+
+    # The recorded stacks.
+
+    def _position(self, place: Place) -> Position | None:
+        if place not in self.positions:
+            base, spots = place.base, place.stretch.spots
+            position = None if base is None else self._position(base)
+            traced = (base is None or base.is_root) and place.stretch.from_trace
+            for index, spot in enumerate(spots):
+                first = index == 0
+                activation = self._enter(None if traced and first else position, spot, place.run)
+                if first and base is not None and not base.is_root:
+                    activation.is_module_call = activation.in_module = True
+                    activation.is_traced |= position is None or (
+                        base.stretch.from_trace and not base.stretch.spots
+                    )
+                activation.is_traced |= traced and first
+                activation.is_top |= place.is_root or (
+                    first and not traced and (base is None or base.is_root)
+                )
+                position = (activation, spot)
+            self.positions[place] = position
+        return self.positions[place]
+
+    def _enter(self, position: Position | None, spot: Spot, run: Run) -> Activation:
+        caller = position[0] if position else None
+        if caller is not None and spot.function in _COMPREHENSIONS:
+            # It is part of the function that it is written in.
+            for outer in caller.outward():
+                if outer.spot is not None and _is_within(spot, outer.spot):
+                    return outer
+        # A generator is one activation, wherever its items are taken.
+        shared = spot.code.co_flags & inspect.CO_GENERATOR and not spot.source.library
+        code = spot.source if spot.function == "<module>" else id(spot.code)
+        key = (run, None if shared else position, code)
+        if key not in self._by_key:
+            self._by_key[key] = activation = Activation(run, self.sightings, spot)
+            activation.in_module = caller is not None and caller.in_module
+            self.activations.append(activation)
+        activation = self._by_key[key]
+        if position is not None and position not in activation.callers:
+            activation.callers.append(position)
+            position[0].children[position[1]].append(activation)
+        return activation
+
+    def _in_order(self, runs: list[Run]) -> list[Activation]:
+        """Every cell from the first recorded one on. One that ran no op can still pass a number along."""
+        roots: defaultdict[Run | None, list[Activation]] = defaultdict(list)
+        for activation in self.activations:
+            if not activation.callers and activation.spot and activation.spot.function == "<module>":
+                roots[activation.run].append(activation)
+        cells: list[Activation] = []
+        first: dict[Run | None, int] = {}
+        done = None
+        for run in sorted(runs, key=lambda run: run.cell or 0) if all(run.cell for run in runs) else runs:
+            if run.cell is not None:
+                cells += self._unrecorded(run.cell if done is None else done, run.cell)
+                done = run.cell + 1
+            first[run] = len(cells)
+            cells += [root for root in roots[run] if root.piece and not root.library] or [self._cell("")]
+        cells += [] if done is None else self._unrecorded(done, len(notebook.history))
+        for activation in self.activations:
+            activation.position = first.get(activation.run, 0)
+        for position, cell in enumerate(cells):
+            cell.is_cell, cell.position = True, position
+        for activation in self.activations:
+            *_, root = activation.outward()
+            activation.position = root.position
+        return cells
+
+    def _unrecorded(self, start: int, stop: int) -> list[Activation]:
+        return [self._cell(text) for text in notebook.history[start:stop]]
+
+    def _cell(self, text: str) -> Activation:
+        self.activations.append(Activation(None, self.sightings, given=Definition(parsed(text.rstrip()), "")))
+        return self.activations[-1]
+
+    # Calls that left no node.
+
+    def _learn_definitions(self) -> None:
+        texts = (text for text in notebook.history if "def " in text or "lambda" in text)
+        files = {parsed(text.rstrip()): "" for text in texts}
+        files.update(
+            {a.spot.source.tree: a.spot.source.file for a in self.activations if a.spot and not a.library}
+        )
+        for tree, file in files.items():
+            for definition in definitions_in(tree, file).values():
+                self._named[definition.name].append(definition)
+
+    def _expand(self, caller: Activation) -> None:
+        assert caller.piece is not None
+        recorded = {syntax for syntax, children in caller.called_at.items() if children} | caller.ops
+        for syntax, call in caller.piece.calls.items():
+            if syntax not in recorded:
+                for definition, function in self._callees(caller, call):
+                    self._add(caller, syntax, definition, function, call)
+            for argument in (
+                call.arguments if syntax in caller.ops or not caller.called_at.get(syntax) else ()
+            ):
+                for definition, function in self._functions(caller, argument):
+                    self.handed.add((self._add(caller, syntax, definition, function), syntax))
+        for name in caller.piece.attributes.keys() & self._named.keys():
+            for definition in self._named[name]:
+                for syntax, _ in caller.piece.attributes[name] if _is_property(definition) else ():
+                    if syntax in caller.piece.read_at and syntax not in recorded:
+                        self._add(caller, syntax, definition, None)
+
+    def _callees(self, caller: Activation, call: Call) -> Iterator[tuple[Definition, Known | None]]:
+        func = call.syntax.func
+        callee = caller.meaning(func)
+        if is_magic(call) and not caller.called_at.get(call.syntax):
+            text = getattr(call.arguments[-1], "value", None)
+            yield from [(Definition(parsed(text.rstrip()), ""), None)] if isinstance(text, str) else []
+        elif functions := list(self._functions(caller, func)):
+            yield from functions
+        elif callee is None:
+            # Any of the user's functions with that name, or any that has no name.
+            name = func.attr if isinstance(func, ast.Attribute) else "<lambda>"
+            yield from ((definition, None) for definition in self._named.get(name, ()))
+        elif callee.code is None and callee.owner is None:
+            for name in ("__init__",) if callee.is_a(type) else ("__call__", "forward"):
+                yield from _defined(callee.attribute(name))
+
+    def _functions(self, caller: Activation, node: ast.expr) -> Iterator[tuple[Definition, Known | None]]:
+        """The user's functions that this expression can stand for."""
+        assert caller.definition is not None and caller.piece is not None
+        here = caller.definition
+        sources = caller.piece.bindings.get(node.id, []) if isinstance(node, ast.Name) else [node]
+        written = [s for s in sources if isinstance(s, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda))]
+        around = here.enclosing if isinstance(here.body, ast.Module) else (here.body, *here.enclosing)
+        yield from ((Definition(function, here.file, around), None) for function in written)
+        if not written and isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
+            yield from _defined(caller.meaning(node))
+
+    def _add(
+        self,
+        caller: Activation,
+        syntax: ast.AST,
+        what: Definition,
+        function: Known | None,
+        call: Call | None = None,
+    ) -> Activation:
+        key = (caller.position, syntax, what.body)
+        if key not in self._by_key:
+            self._by_key[key] = callee = Activation(caller.run, self.sightings, given=what)
+            callee.position, callee.in_module = caller.position, caller.in_module
+            callee.namespace = getattr(function and function.get(), "__globals__", None) or caller.namespace
+            self.activations.append(callee)
+            for operand in (call.receiver, *call.arguments) if call else ():
+                if call and len(names := bound_to(caller, call, operand, callee)) == 1:
+                    item = caller.meaning(operand)
+                    made = operand is call.receiver and item and item.is_a(type) and what.name == "__init__"
+                    callee.arguments[names[0]] = caller.meaning(call.syntax) if made else item
+        callee = self._by_key[key]
+        callee.callers.append((caller, syntax))
+        caller.called_at.setdefault(syntax, []).append(callee)
+        return callee
+
+
+def bound_to(caller: Activation, call: Call, operand: ast.expr, callee: Activation) -> list[str]:
+    """The parameters that may receive an operand."""
+    definition = callee.definition
+    if definition is None or isinstance(definition.body, ast.Module):
+        return []
+    every, args = parameters_of(definition.body), definition.body.args
+    positional = [arg.arg for arg in (*args.posonlyargs, *args.args)]
+    has_self = definition.in_class and not definition.is_decorated(staticmethod)
+    if operand is call.receiver:
+        return positional[:1] if has_self else []
+    receiver = caller.meaning(call.receiver) if isinstance(call.syntax.func, ast.Attribute) else None
+    if has_self and receiver and receiver.is_a(type) and not definition.is_decorated(classmethod):
+        has_self = False
+    if operand in call.syntax.args:
+        index = call.syntax.args.index(operand)
+        if any(isinstance(earlier, ast.Starred) for earlier in call.syntax.args[: index + 1]):
+            return every[has_self:]
+        return positional[has_self:][index : index + 1] or ([args.vararg.arg] if args.vararg else [])
+    name = next(keyword.arg for keyword in call.syntax.keywords if keyword.value is operand)
+    if name is None:
+        return every[has_self:]
+    return [name] if name in every else [args.kwarg.arg] if args.kwarg else []
+
+
+def is_magic(call: Call) -> bool:
+    """IPython turns `%%time` and its like into a call, with the code in a string."""
+    return getattr(call.syntax.func, "attr", None) in ("run_cell_magic", "run_line_magic")
+
+
+def _defined(function: Known | None) -> Iterator[tuple[Definition, Known | None]]:
+    if function is not None and function.code is not None and is_users(function.code):
+        yield from ((found, function) for found in definitions_of(function.code, function.code.co_filename))
+
+
+def _is_property(definition: Definition) -> bool:
+    return definition.in_class and definition.is_decorated(property, functools.cached_property)
+
+
+def _is_within(inner: Spot, outer: Spot) -> bool:
+    if inner.source is not outer.source:
+        return False
+    name = inner.code.co_qualname
+    return (
+        name.startswith("<")
+        if outer.function == "<module>"
+        else name.startswith(f"{outer.code.co_qualname}.")
+    )
