@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from nbkit.api import workspaces
-from nbkit.api.targets import Target, pruned
+from nbkit.api.targets import Target, with_targets
 from nbkit.explain.report import Incident, NodeError
 from nbkit.graph.program import Program
 from nbkit.graph.reach import reach
@@ -26,7 +26,7 @@ def one_step(number: int, targets: Sequence[Target], cells: Sequence[int] | None
         raise TypeError(
             f"`step` is the number of a step, counted from 0, or -1 for the last; got {number!r}."
         )
-    find = partial(pruned, targets=targets) if targets else None
+    find = partial(with_targets, targets=targets) if targets else None
     program = step_of(workspaces.recording_of(), number, find, cells)
     for remark in program.step.remarks if program.step else ():
         warnings.warn(remark, stacklevel=3)

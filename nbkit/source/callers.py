@@ -42,6 +42,7 @@ _DISPATCH = (
     "torch.functional",
     "torch._jit_internal",
 )
+_CLOSURES = "nbkit.record.patches.closure_steps"
 _CACHED = 50_000
 
 
@@ -50,6 +51,9 @@ class Stretch:
         # All of them, since holding a code object keeps its id from being reused.
         self._every_spot = spots
         self.tags = frozenset(tag for spot in spots for tag in _tags(spot))
+        if any(spot.package == _CLOSURES for spot in spots):
+            # These ops are the closure's, and none of the optimizer's own.
+            self.tags -= {"step"}
         shown = [spot for spot in spots if not is_ours(spot.source.file)]
         while shown and shown[-1].package in _DISPATCH:
             shown.pop()

@@ -48,6 +48,9 @@ def check_node(node: Node) -> None:
 
 
 def function_name(node: Node, func: Any) -> str:
+    # A library may have swapped one of torch's initialisers, whose own code then passes on the substitute.
+    if node.stack and node.stack[-1].file == torch.nn.init.__file__ and node.stack[-1].function == node.op:
+        func = getattr(torch.nn.init, node.op)
     if (name := allowed.name_of(func)) is None:
         raise NotPortable(f"`{node.op}` is not among the torch functions that nbkit knows to be plain ops")
     return name

@@ -33,14 +33,8 @@ def same_numbers(ours: object, theirs: object) -> bool:
 class Comparison:
     def __init__(self, steps: Steps, step: Stretch) -> None:
         self.steps, self.step = steps, step
-        # The other steps that had the same effects, in order.
-        self.alike = [
-            other
-            for other in steps.held
-            if other is not step
-            and other.effects == step.effects
-            and len(other.backward) == len(step.backward)
-        ]
+        # The other steps that trained in the same way, in order.
+        self.alike = [other for other in steps.held if other is not step and other.learning == step.learning]
         spread = self.alike[:: len(self.alike) // _COMPARED + 1]
         self.others = list(dict.fromkeys([*spread, *self.alike[-_COMPARED:]]))
         self.counterparts = cache(lambda other: other.counterparts(step))

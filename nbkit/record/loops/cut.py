@@ -19,14 +19,14 @@ from nbkit.record.loops.batch import Batches
 from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.numbers import Numbers
 from nbkit.record.loops.outside import Outside
-from nbkit.record.loops.passes import Steps, Stretch, Training, differentiates, latest_loops, place_of
+from nbkit.record.loops.passes import Steps, Stretch, Training, differentiates, latest_loops, place_of, ran
 from nbkit.record.loops.scaler import scaled_steps, skipping
 from nbkit.record.loops.select import Selection, changed_by_hand
 from nbkit.record.recording import Recording
 from nbkit.source.loops import loops_around
 
-# Prunes the program of a whole pass, logging included, to the targets that the step is to keep too.
-Finder = Callable[[Program], Program]
+# Takes the program of a whole pass, logging included, and returns it with the values that are wanted too.
+Finder = Callable[[Program], tuple[Program, Sequence[Value]]]
 _QUOTED = 3
 
 
@@ -114,10 +114,8 @@ class _Cut:
         targets: Sequence[Value] = ()
         asked: dict[str, Value] = {}
         if find is not None:
-            around = self._named(self.whole.keeping(self.nodes))
-            found, known = find(around), set(around.nodes)
-            targets = found.targets
-            self.nodes += [node for node in found.nodes if node not in known and node.kind is not Kind.INPUT]
+            found, targets = find(self._named(self.whole.keeping(self.nodes)))
+            self.nodes = [node for node in found.nodes if ran(node)]
             asked = {name: value for name, value in found.names.items() if value in targets}
         given = self.batches.given
         selection = Selection(self.comparison, self.nodes, given)

@@ -35,6 +35,12 @@ def place_of(node: Node) -> Place:
     return node.site
 
 
+def ran(node: Node) -> bool:
+    """A node that only stands for a value is wherever that is first used, and tells nothing about passes."""
+    stands_in = node.kind is Kind.INPUT or (node.kind is Kind.LOST and bool(node.outputs))
+    return isinstance(node.site, Place) and not stands_in
+
+
 def differentiates(node: Node) -> bool:
     closure = node.kind is Kind.UPDATE and node.opaque
     return node.kind is Kind.BACKWARD or closure or (node.opaque and node.op in _TRANSFORMS)
@@ -49,13 +55,7 @@ class Training:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.nodes = [
-            node
-            for node in program.nodes
-            if isinstance(node.site, Place)
-            and node.kind is not Kind.INPUT
-            and not (node.kind is Kind.LOST and node.outputs)
-        ]
+        self.nodes = [node for node in program.nodes if ran(node)]
         self.gradients = [node for node in self.nodes if differentiates(node) and not node.error]
         self.trained = {-memory for node in self.gradients for memory in node.writes if memory < 0}
         self.trained.update(v.memory for node in self.gradients for v in node.inputs if v.live)
@@ -111,6 +111,14 @@ class Stretch:
         return tuple(self.training.mark(node) for node in self.body if self.training.has_effect(node))
 
     @cached_property
+    def learning(self) -> tuple[Hashable, ...]:
+        """Those of its effects that train."""
+        training = self.training
+        return tuple(
+            training.mark(node) for node in self.body if differentiates(node) or training.updates(node)
+        )
+
+    @cached_property
     def backward(self) -> list[Node]:
         return [node for node in self.body if differentiates(node) and not node.error]
 
@@ -130,7 +138,7 @@ class Stretch:
 
     def twin(self, node: Node, of: Stretch) -> Node | None:
         """The node that does here what `node` does in another step."""
-        return self.by_part.get(of.part[node])
+        return self.by_part.get(of.part[node]) if node in of.part else None
 
     def counterparts(self, of: Stretch) -> dict[Value, Value]:
         """For each value of another step, the value in its place here."""

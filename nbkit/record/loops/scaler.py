@@ -26,7 +26,7 @@ def scaled_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Node]]]:
             continue
         if node.guard is not None and node.guard.what == "value":
             reads.append(node)
-        elif steps_optimizer(node) and reads and len(node.args) == 2 and not node.kwargs:
+        elif steps_optimizer(node) and reads and not any((*node.args[2:], *node.kwargs.values())):
             yield node, reads
             reads = []
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from nbkit.graph import primitives
 from nbkit.graph.depend import dependencies, descendants, is_view
 from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import Family, is_a, plain
+from nbkit.graph.origin import Scope
 from nbkit.graph.trails import guards_for, sets_number
 from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.passes import differentiates
@@ -54,6 +56,8 @@ class Selection:
             if old not in batch and old not in self._made and old.memory != new.memory
         }
         self.kept: list[Node] = []
+        # The calls of models that training needs, unlike that of a metric.
+        self._calls: set[Scope] = set()
         # For each value that the kept nodes have from the pass before, what they hand to the next.
         self.carried: dict[Value, Value] = {}
 
@@ -64,18 +68,21 @@ class Selection:
         if not self.training.gradients:
             roots.update(changed_by_hand(self.comparison))
         self._close(roots, targets)
+        self._calls = {node.scope.outermost for node in self.kept if node.scope}
+        self._settle(roots, targets, partial(self._effects_on, regular))
         core = set(self.kept)
         averages = [new for old, new in self._handed_on.items() if self._is_average(new, old.memory, core)]
         for node in regular:
             written = self._lasting.intersection(node.writes)
-            if written and self._is_average(node, min(written), core):
+            if written and node not in core and self._is_average(node, min(written), core):
                 roots.add(node)
-        while True:
-            self._close(roots, [*targets, *averages])
-            more = self._effects_on(regular) | self._guards()
-            if more.issubset(self.kept):
-                return
+        self._settle(roots, [*targets, *averages], lambda: self._effects_on(regular) | self._guards())
+
+    def _settle(self, roots: set[Node], wanted: Sequence[Value], needed: Callable[[], set[Node]]) -> None:
+        self._close(roots, wanted)
+        while not (more := needed()).issubset(self.kept):
             roots |= more
+            self._close(roots, wanted)
 
     def with_draws(self) -> list[Node]:
         """The kept nodes, and those that move the random stream in every pass."""
@@ -106,11 +113,10 @@ class Selection:
         """The writes that the kept nodes see when they run again, and those of the modules that they call."""
         used = {value for node in self.kept for value in (*node.inputs, *node.outputs)}
         read = {value.memory for value in used} & self._lasting
-        calls = {node.scope.outermost for node in self.kept if node.scope}
         slots = {(id(v.live.slot[0]), v.live.slot[1]) for v in used if v.live and v.live.slot}
         found = set()
         for node in nodes:
-            in_model = node.scope is not None and node.scope.outermost in calls
+            in_model = node.scope is not None and node.scope.outermost in self._calls
             if node.func is primitives.set_attribute and not sets_number(node):
                 needed = (id(node.args[0]), node.args[1]) in slots or (in_model and bool(node.inputs))
             elif node.writes == (HOOKS,):
@@ -122,7 +128,17 @@ class Selection:
         return found
 
     def _guards(self) -> set[Node]:
-        return guards_for(self.nodes, set(self.kept), repeated=True)
+        kept = set(self.kept)
+        return {node for node in guards_for(self.nodes, kept, repeated=True) if self._is_ours(node, kept)}
+
+    def _is_ours(self, guard: Node, kept: set[Node]) -> bool:
+        """What a metric reads, or an evaluation now and then, is left out with it."""
+        if guard.scope is not None:
+            return guard.scope.outermost in self._calls
+        if guard in kept or self.comparison.is_regular(guard):
+            return True
+        behind = dependencies(self.nodes, roots={guard}, state=self.state)
+        return not kept.isdisjoint(behind) or any(value in self.batch for node in behind for value in node.inputs)
 
     def _is_average(self, result: Node | Value, memory: int, core: set[Node]) -> bool:
         """Whether this keeps an average in `memory`: of weights, or a running mean of anything."""

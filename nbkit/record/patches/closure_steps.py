@@ -6,7 +6,6 @@ Any other is part of the optimizer's own work, as in LBFGS: the step is one node
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 
 import torch
@@ -73,10 +72,10 @@ def _torchs_own(
     __tracebackhide__ = True
     with compat.set_aside(recorder):
         if recorder.runs:
-            result = step(lambda: _recorded(recorder, place, closure))
+            result = step(lambda: _recorded(recorder, closure))
         else:
             with torch.enable_grad():
-                result = _recorded(recorder, place, closure)
+                result = _recorded(recorder, closure)
         return recorder.effect(
             Kind.UPDATE, "step", primitives.call_method, (optimizer, "step"), {}, place
         ), result
@@ -101,7 +100,7 @@ def _watched(
         if calls > 1 or spy.written:
             return closure()
         with compat.set_aside(spy):
-            losses.append(_recorded(recorder, place, closure))
+            losses.append(_recorded(recorder, closure))
         return losses[0]
 
     with compat.set_aside(recorder):
@@ -123,18 +122,14 @@ def _answering(losses: list[object], closure: Closure | None) -> Closure:
     return lambda: losses.pop() if losses or closure is None else closure()
 
 
-def _recorded(recorder: Recorder, place: Place, closure: Closure) -> object:
-    """Call the closure in the recorder's sight, as if from the line that called `step`."""
+def _recorded(recorder: Recorder, closure: Closure) -> object:
+    """Call the closure in the recorder's sight."""
     __tracebackhide__ = True
-    stack = recorder.recording.stack
-    before = stack.stop, stack.base
-    stack.stop, stack.base = sys._getframe(), place
     compat.push_mode(recorder)
     try:
         return closure()
     finally:
         compat.remove_mode(recorder)
-        stack.stop, stack.base = before
         # The weights that would explain a NaN are about to change.
         recorder.recording.watch.check()
 
