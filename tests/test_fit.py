@@ -221,7 +221,12 @@ def test_what_the_step_does_not_repeat_is_said(nb, loop, words):
 
 
 def test_batches_that_are_left_over_are_said(nb):
-    record(nb, LOOP.replace("    opt.zero_grad()\n", "").replace("opt.step()", "if i % 2: opt.step(); opt.zero_grad()"))
+    record(
+        nb,
+        LOOP.replace("    opt.zero_grad()\n", "").replace(
+            "opt.step()", "if i % 2: opt.step(); opt.zero_grad()"
+        ),
+    )
     with pytest.warns(UserWarning, match="had 1 left over"):
         assert nbkit.get_graph(step=-1).fit(nb["batches"][:3], fetch="loss").shape == (1,)
 
@@ -260,7 +265,11 @@ def test_a_step_prunes_draws_and_explains_a_failure(nb):
 
 def test_a_scaler_skips_the_update_after_an_overflow(nb):
     loop = LOOP.replace("loss.backward()", "scaler.scale(loss).backward()")
-    record(nb, loop.replace("opt.step()", "scaler.step(opt); scaler.update()"), "scaler = torch.amp.GradScaler('cpu')")
+    record(
+        nb,
+        loop.replace("opt.step()", "scaler.step(opt); scaler.update()"),
+        "scaler = torch.amp.GradScaler('cpu')",
+    )
     (x, y), scale = nb["batches"][0], nb["scaler"].get_scale()
     _, after = eager(nb, [(x, y)])
     nbkit.get_graph(step=-1).fit([(x * torch.inf, y), (x, y)])
@@ -280,7 +289,9 @@ def test_the_line_in_a_refusal_over_a_size_works(nb, way):
     data = torch.randn(5, 4)
     with pytest.raises(nbkit.Refusal) as caught:
         graph().run({"data": data})
-    number, line = re.search(r"before In\[\d+\], line (\d+), and record again:\n  (.*)", str(caught.value)).groups()
+    number, line = re.search(
+        r"before In\[\d+\], line (\d+), and record again:\n  (.*)", str(caught.value)
+    ).groups()
     lines = code.splitlines()
     lines.insert(int(number) - 1, "    " * (way == "step") + line)
     nb("%workspace --reset")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from nbkit.source.inner import down_to_error
 from nbkit.explain.report import Incident, NodeError, Report, attach
 from nbkit.observe.trace import Failure
+from nbkit.source.inner import down_to_error
 
 
 class Incidents:

@@ -138,7 +138,9 @@ class Selection:
         if guard in kept or self.comparison.is_regular(guard):
             return True
         behind = dependencies(self.nodes, roots={guard}, state=self.state)
-        return not kept.isdisjoint(behind) or any(value in self.batch for node in behind for value in node.inputs)
+        return not kept.isdisjoint(behind) or any(
+            value in self.batch for node in behind for value in node.inputs
+        )
 
     def _is_average(self, result: Node | Value, memory: int, core: set[Node]) -> bool:
         """Whether this keeps an average in `memory`: of weights, or a running mean of anything."""
