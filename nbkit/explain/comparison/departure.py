@@ -75,9 +75,9 @@ def _behind(pairing: Pairing, their_result: Seen, our_result: Seen) -> Departure
     theirs = opposite(ours)
     if plain(ours.node) == plain(theirs.node) and not other_arguments(ours.node, theirs.node):
         # The call is the same, so the fault is in what was passed over on the way to it: a transpose, say.
-        earlier = [seen for seen in behind(ours, pairing.agrees) if not seen.is_given]
-        if earlier and earlier[0] is not ours:
-            ours, theirs = earlier[0], opposite(earlier[0])
+        earlier = [seen for seen in behind(ours, pairing.agrees)[:-1] if not seen.is_given]
+        if first := _first(earlier, lambda seen: seen.is_signal or seen not in our_detours):
+            ours, theirs = first, opposite(first)
     # An op that we seem to leave out may be there and do nothing, as dropout does in evaluation.
     missed = set(their_strays) - their_detours
     for seen in behind(ours) if pairing.idle else ():

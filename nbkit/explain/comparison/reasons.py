@@ -46,8 +46,15 @@ def _in_one_call(trials: Trials, theirs: Seen, ours: Seen) -> Iterator[Reason]:
         yield Reason("another argument", f"`{name}` is {_brief(their)} against {_brief(our)}.")
     for our_operand, their_operand in trials.pairing.other_operands(ours, theirs):
         yield _other_tensor(trials, their_operand, our_operand)
-    if ours.contents.dtype != theirs.contents.dtype:
+    if _dtype_matters(theirs, ours):
         yield _other_dtype(trials, theirs, ours)
+
+
+def _dtype_matters(theirs: Seen, ours: Seen) -> bool:
+    """Between two floats that both hold the numbers, the dtype only sets the tolerance."""
+    their, our = theirs.contents, ours.contents
+    floats = their.dtype.is_floating_point and our.dtype.is_floating_point
+    return their.dtype != our.dtype and not (floats and their.is_finite == our.is_finite)
 
 
 def _other_dtype(trials: Trials, theirs: Seen, ours: Seen) -> Reason:
@@ -114,7 +121,7 @@ def _other_op(trials: Trials, departure: Departure) -> Iterator[Reason]:
             ANOTHER_OP,
             f"`{a}` goes on with {_ops(theirs, departure)}, and `{b}` with {_ops(ours, departure)}.",
         )
-    if ours.contents.dtype != theirs.contents.dtype and ours.contents.shape == theirs.contents.shape:
+    if _dtype_matters(theirs, ours) and ours.contents.shape == theirs.contents.shape:
         yield _other_dtype(trials, theirs, ours)
 
 

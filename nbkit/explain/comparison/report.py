@@ -140,7 +140,7 @@ def _values_part(trials: Trials, departure: Departure) -> _Finding:
         sizes.append(f"at the end by {error_text(worst)}")
     if sizes:
         paragraphs.append(f"The values differ {', and '.join(sizes)}.")
-    if 0 < worst < _SLIGHT * tolerance(ours, theirs) and found[0].kind == ANOTHER_OP:
+    if 0 < worst < min(_SLIGHT * tolerance(ours, theirs), 1e-3) and found[0].kind == ANOTHER_OP:
         paragraphs[-1] += (
             f" That is little more than {rounding_text(ours, theirs)}: one form may just be less exact."
         )
