@@ -5,7 +5,7 @@ from typing import Any
 from nbkit.api.compare import compare
 from nbkit.api.graph import Graph
 from nbkit.api.recorded import fetch, get_graph, load, trace
-from nbkit.api.why import why
+from nbkit.api.why import health, why
 from nbkit.api.workspaces import workspace
 from nbkit.data import CachedReader
 from nbkit.explain.report import NodeError, Report
@@ -24,6 +24,7 @@ __all__ = [
     "fetch",
     "get_graph",
     "get_mode",
+    "health",
     "load",
     "mode",
     "placeholder",

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.explain import failure
+from nbkit.explain.failures import failure
 
 DOCS = Path(__file__).parent.parent / "docs"
 

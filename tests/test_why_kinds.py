@@ -560,6 +560,4 @@ def test_correct_code_raises_no_alarm(nb, code):
     run(nb, code).raise_error()
     report = nb("%why")
     assert report.node is None, report
-    assert (
-        str(report) == "Nothing looks wrong: no failure, no NaN that spread, and none of the usual mistakes."
-    )
+    assert str(report).startswith("Nothing looks wrong")

@@ -44,6 +44,9 @@ class Graph:
     tensor([0., 6.])
     """
 
+    # For a loaded graph that ends in a failure: the replayer that runs into it again.
+    _failing: Replayer | None = None
+
     def __init__(self, program: Program, trace: Trace, kind: type[Executable] = Executable) -> None:
         # The trace is what the recorder saw.
         self._program, self._trace = program, trace
@@ -72,9 +75,10 @@ class Graph:
         With `assume` it goes past the guards that fail, and warns once.
         """
         __tracebackhide__ = True
+        replayer = self._failing if self._failing and fetch is None else self._replayer
         if not assume:
-            return self._replay(self._replayer.run, feed, fetch, trial)
-        results = self._replay(self._replayer.run, feed, fetch, trial, assumed := Assumed())
+            return self._replay(replayer.run, feed, fetch, trial)
+        results = self._replay(replayer.run, feed, fetch, trial, assumed := Assumed())
         assumed.warn()
         return results
 

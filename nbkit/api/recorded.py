@@ -20,6 +20,8 @@ from nbkit.observe.trace import Recorded
 from nbkit.record import modes
 from nbkit.record.outdated import warn_if_hidden
 from nbkit.record.recording import Recording
+from nbkit.replay.failing import failing_again
+from nbkit.replay.replayer import Replayer
 
 
 def get_graph(*targets: Target, cells: int | Iterable[int] | None = None, step: int | None = None) -> Graph:
@@ -55,7 +57,10 @@ def load(path: str | os.PathLike[str]) -> Graph:
     from nbkit.store import saving
 
     with modes.paused():
-        return Graph(saving.load(path), Recorded())
+        graph = Graph(saving.load(path), Recorded())
+    if failing := failing_again(graph._program):
+        graph._failing = Replayer(failing)
+    return graph
 
 
 def fetch(name: Address) -> torch.Tensor:

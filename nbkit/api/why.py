@@ -1,16 +1,29 @@
-"""`why`: from what the user asks about to the histories that the reports are made from."""
+"""`why` and `health`: from what the user asks about to what the reports are made from."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import torch
 
 from nbkit.api import workspaces
-from nbkit.api.targets import Target, holding
+from nbkit.api.graph import Graph
+from nbkit.api.recall import recall
+from nbkit.api.targets import Target, addressed, holding
 from nbkit.explain.report import Report
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Node, Value
+from nbkit.record.outdated import outdated_values
+from nbkit.replay.stepping import step_through
+
+if TYPE_CHECKING:
+    from nbkit.explain.findings.inquiry import Inquiry
 
 
-def why(target: Target | None = None) -> Report:
-    """Explain a value, or else the last failure, the first NaN or a likely mistake.
+def why(target: Target | Graph | None = None) -> Report:
+    """Explain a value or a graph, or else the last failure, the first NaN or a likely mistake.
 
     >>> import torch, nbkit
     >>> with nbkit.workspace("doubts"), nbkit.mode("immediate"):
@@ -20,30 +33,91 @@ def why(target: Target | None = None) -> Report:
     'NaN was born in `ratio` (div): 0 / 0'
     """
     from nbkit.explain import questions
-    from nbkit.explain.history import History
 
-    if target is not None and not isinstance(target, (str, torch.Tensor)):
-        raise TypeError(f"`why` takes a variable's name or a tensor; got a {type(target).__name__}.")
+    if target is not None and not isinstance(target, (str, Node, torch.Tensor, Graph)):
+        raise TypeError(
+            f"`why` takes a graph, a node, a variable's name or a tensor; got a {type(target).__name__}."
+        )
+    with workspaces.own_work(), torch.no_grad():
+        if isinstance(target, Graph):
+            return _about_graph(target)
+        workspaces.read_variables()
+        if target is None:
+            incidents = workspaces.current()._incidents
+            return questions.whatever_is_wrong(_inquiry(), incidents.failures, incidents.replay)
+        return _about_tensor(target) if isinstance(target, torch.Tensor) else _about_address(target)
+
+
+def health() -> Report:
+    """The latest training: its curves, each layer's vital signs, and the likely mistakes.
+
+    >>> import torch, nbkit
+    >>> with nbkit.workspace("patient"), nbkit.mode("immediate"):
+    ...     w = torch.ones(2, requires_grad=True)
+    ...     optimizer = torch.optim.SGD([w], lr=0.1)
+    ...     for step in range(10):
+    ...         optimizer.zero_grad()
+    ...         w.square().sum().backward()
+    ...         optimizer.step()
+    ...     report = health()
+    >>> str(report).splitlines()[2]
+    'loss           █▆▄▃▂▂▁▁▁▁  2 -> 0.036'
+    """
+    from nbkit.explain import questions
+
     with workspaces.own_work(), torch.no_grad():
         workspaces.read_variables()
-        recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
-        tracker = recording.tracker
-        known = (
-            tracker.names.get(target.removesuffix(".grad"))
-            if isinstance(target, str)
-            else tracker.known(target)
-        )
-        history = History(recording.history([known] if known else []), recording.trace)
-        known = known and history.program.own(known)
-        if target is None:
-            return questions.whatever_is_wrong(history, incidents.failure, incidents.replay)
-        if isinstance(target, str):
-            return questions.about_name(history, target, known, incidents.failure, incidents.replay)
-        if known is not None and known.memory > 0:
-            return questions.about_value(history, known)
-        owner = next(
-            (v for v in tracker.table.values() if v.live and recording.trace.own_gradient(v) is target), None
-        )
-        if owner is not None:
-            return questions.about_gradient(history, history.program.own(owner))
-        return questions.about_value(history, known or holding(history.program, target)[0])
+        return questions.about_training(_inquiry())
+
+
+def _inquiry(also: Collection[Value] = ()) -> Inquiry:
+    from nbkit.explain.findings.inquiry import Inquiry
+
+    recording = workspaces.recording_of()
+    return Inquiry(recording.history(also), recording.trace, recording.watch.trainings.monitors)
+
+
+def _about_address(address: str | Node) -> Report:
+    from nbkit.explain import questions
+
+    recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
+    text = address if isinstance(address, str) else ""
+    variable = recording.tracker.names.get(text.removesuffix(".grad"))
+    inquiry = _inquiry([variable] if variable else [])
+
+    def resolve() -> Value:
+        value = variable if variable and text.endswith(".grad") else addressed(recording, address).value
+        return inquiry.program.own(value)
+
+    # A variable's `.grad` is the attribute, None or not. Any other address asks what passed through it.
+    if text.endswith(".grad") and variable is None and not resolve().is_weight:
+        with contextlib.suppress(Refusal), torch.enable_grad():
+            return questions.about_inner_gradient(inquiry, resolve(), text, recall(recording, text))
+    report = questions.about_name(inquiry, text, resolve, incidents.failures, incidents.replay)
+    if variable and (old := outdated_values(recording, inquiry.program.nodes).get(variable.tracked)):
+        return report.noting(below=f"It is out of date: {old}.")
+    return report
+
+
+def _about_tensor(tensor: torch.Tensor) -> Report:
+    from nbkit.explain import questions
+
+    recording = workspaces.recording_of()
+    known = recording.tracker.known(tensor)
+    inquiry = _inquiry([known] if known else [])
+    if known is not None and known.memory > 0:
+        return questions.about_value(inquiry, inquiry.program.own(known))
+    weights = (value for value in recording.tracker.table.values() if value.live)
+    if owner := next((value for value in weights if recording.trace.own_gradient(value) is tensor), None):
+        return questions.about_gradient(inquiry, inquiry.program.own(owner))
+    return questions.about_value(inquiry, inquiry.program.own(known or holding(inquiry.program, tensor)[0]))
+
+
+def _about_graph(graph: Graph) -> Report:
+    from nbkit.explain import questions
+    from nbkit.explain.findings.inquiry import Inquiry
+
+    sites = {node.site for node in graph._program.nodes}
+    monitors = [m for m in workspaces.recording_of().watch.trainings.monitors if m.site in sites]
+    inquiry = Inquiry(graph._program, graph._trace, monitors)
+    return questions.about_graph(inquiry, lambda clock: step_through(*graph._replayer.bound({}), clock))

@@ -35,7 +35,7 @@ class _Scale:
             self.low = smallest
 
     def __call__(self, number: float) -> float:
-        if self.low == self.high:
+        if math.isclose(self.low, self.high):
             return 0.5
         if self.log:
             low = math.log(self.low)

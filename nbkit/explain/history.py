@@ -11,6 +11,7 @@ from functools import cached_property
 
 from nbkit.graph.depend import edges
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.origin import Frame
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
@@ -102,6 +103,16 @@ class History:
                         seen.add(earlier)
                         todo.append(earlier)
 
+    def downstream(self, values: Iterable[Value]) -> Iterator[Node]:
+        """The nodes that use these values or what is computed from them, nearest first."""
+        todo, seen = deque(values), set()
+        while todo:
+            for node in self.users.get(todo.popleft(), ()):
+                if node not in seen:
+                    seen.add(node)
+                    todo.extend(value for value in node.outputs if not value.is_weight)
+                    yield node
+
     def name(self, value: Value) -> str:
         """Its variable, or else the expression or the layer that made it."""
         if value.name:
@@ -119,6 +130,12 @@ class History:
 
     def code(self, value: Value) -> str:
         return f"`{self.name(value)}`"
+
+
+def only_rearranges(node: Node) -> bool:
+    """Whether its result holds nothing but numbers of its first operand."""
+    copies = plain(node) in ("clone", "contiguous", "expand", "split", "chunk", "unbind")
+    return copies or is_a(node, Family.MOVE | Family.RESHAPE | Family.INDEX | Family.CAST)
 
 
 def has_named_layer(node: Node) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from nbkit.explain.arithmetic import number_text
 from nbkit.explain.gradients import flat_op
 from nbkit.explain.history import History, is_from_outside
+from nbkit.explain.nans.arithmetic import number_text
 from nbkit.explain.story import Clue, Story, line_of, row_of
 from nbkit.graph.node import Kind, Value, type_text
 from nbkit.observe.evidence import readable
@@ -30,6 +30,8 @@ def summary(tensor: torch.Tensor) -> str:
         return number_text(tensor.item())
     if tensor.dim() == 1 and len(tensor) <= _SPELLED_OUT:
         return f"[{', '.join(map(number_text, tensor.tolist()))}]"
+    if nans := int(tensor.isnan().sum()):
+        return f"NaN in {nans} of {tensor.numel()} places"
     low, high = (number_text(end.item()) for end in (tensor.min(), tensor.max()))
     return f"all {low}" if low == high else f"between {low} and {high}"
 
@@ -69,6 +71,12 @@ def of_value(history: History, value: Value) -> Story:
 def _is_computed(history: History, value: Value) -> bool:
     node = history.maker(value)
     return node is not None and bool(node.tensors)
+
+
+def of_inner_gradient(history: History, value: Value, address: str, gradient: torch.Tensor) -> Story:
+    """A gradient that passed through a value, which torch itself did not keep."""
+    headline = f"`{address}` is {type_text(value)}, {summary(gradient)}"
+    return Story(headline, history.program.producer.get(value))
 
 
 def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Story, bool]:

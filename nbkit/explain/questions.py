@@ -3,46 +3,117 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 
-from nbkit.explain import gradients, mistakes, nans, origins
-from nbkit.explain.births import trouble_of
+import torch
+
+from nbkit.explain import gradients, health, mistakes, origins, unrecorded
+from nbkit.explain.failures.elsewhere import recorded_failure
+from nbkit.explain.failures.failure import explain_failure
+from nbkit.explain.findings.inquiry import Inquiry
+from nbkit.explain.findings.probe import Clock
 from nbkit.explain.history import History
-from nbkit.explain.report import Incident, Report, report_of
+from nbkit.explain.nans import stories as nans
+from nbkit.explain.nans.births import trouble_of
+from nbkit.explain.report import Failed, Incident, Report, report_of
 from nbkit.explain.story import Story
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.observe.evidence import measure
-from nbkit.observe.trace import Recorded
+from nbkit.observe.observer import Observer
+from nbkit.observe.trace import Recorded, Stopped, Trace
 
 _OTHER_MISTAKES = 3
+# After this many more cells, a failure is no longer what the user is asking about.
+_RECENT_CELLS = 4
+_ALL_CLEAR = "Nothing looks wrong: no failure, no NaN that spread, and none of the usual mistakes."
 
 
-def whatever_is_wrong(history: History, failure: Incident | None, replay: Incident | None) -> Report:
-    """The latest of the last failure and the first NaN, unless a later cell has a likely mistake."""
-    found: list[tuple[int, Report]] = []
-    if failure and failure.report and not _is_stale(failure.report):
-        found.append((failure.time, failure.report))
-    if first := nans.of_first(history, history.births):
-        found.append((first[1], report_of(first[0], history)))
+def whatever_is_wrong(inquiry: Inquiry, failures: Sequence[Failed], replay: Incident | None) -> Report:
+    """The latest of a recent failure and the first NaN; else a likely mistake; else an older failure."""
+    standing = [failed for failed in failures if _still_stands(inquiry, failed.report.node)]
+    failure = standing[-1].report if standing else None
+    age = len(unrecorded.cells) - 1 - _cell(failure.node) if failure and _cell(failure.node) else 0
+    found = [(standing[-1].time, failure)] if failure and age <= _RECENT_CELLS else []
+    if first := nans.of_first(inquiry, inquiry.births):
+        found.append((first[1], report_of(first[0], inquiry)))
     if replay and (report := of_replay(replay)):
         found.append((replay.time, report))
     latest = max(found, key=lambda pair: pair[0])[1] if found else None
-    if latest is not None and not (failure and latest is failure.report):
+    if latest is not None and latest is not failure:
         return latest
-    stories = [
-        story for story in mistakes.find(history) if latest is None or _cell(story.node) > _cell(latest.node)
-    ]
-    if stories:
-        return report_of(_with_others(stories), history)
+    since = _cell(latest.node) if latest else -1
+    findings = (
+        mistakes.find(inquiry)
+        if any(_cell(n) > since for n in inquiry.program.nodes[-1:])
+        else mistakes.Findings()
+    )
+    if stories := [story for story in findings.stories if _cell(story.node) > since]:
+        return _noting_failures(report_of(_with_others(stories), inquiry), standing)
     if latest is not None:
-        return latest
-    if not history.program.nodes:
+        return _noting_failures(latest, standing[:-1])
+    if failure is not None:
+        old = (
+            f"Nothing new is wrong. In[{_cell(failure.node)}] failed {age} cells ago, and has not run since:"
+        )
+        return failure.noting(above=old)
+    if not inquiry.program.nodes:
         return Report("Nothing has been recorded. Start with `%immediate_on`, then run your code.")
-    return Report("Nothing looks wrong: no failure, no NaN that spread, and none of the usual mistakes.")
+    return _all_clear(findings)
 
 
-def _is_stale(report: Report) -> bool:
-    return report.node is not None and report.node.site.run.replaced
+def _all_clear(findings: mistakes.Findings) -> Report:
+    return Report("\n".join([_ALL_CLEAR, *findings.all_clear()]))
+
+
+def _still_stands(history: History, node: Node | None) -> bool:
+    """Its cell has not been run again, and no later one has assigned what it was about to."""
+    if node is None or node.site.run.replaced:
+        return False
+    value = history.program.names.get(node.failed_name or "")
+    return value is None or (value.site.run.cell or 0) <= _cell(node)
+
+
+def _noting_failures(report: Report, failures: Sequence[Failed]) -> Report:
+    cells = dict.fromkeys(f"In[{cell}]" for failed in failures if (cell := _cell(failed.report.node)))
+    return (
+        report.noting(below=f"Also: {', '.join(cells)} failed, and did not run again.") if cells else report
+    )
+
+
+def about_graph(inquiry: Inquiry, trial: Callable[[Observer], tuple[Trace, Exception | None]]) -> Report:
+    """A loaded graph has no trace of the recording, so a `trial` of it finds its NaNs."""
+    if report := recorded_failure(inquiry):
+        return report
+    if first := nans.of_first(inquiry, [node for node in inquiry.births if node in inquiry.order]):
+        return report_of(first[0], inquiry)
+    skipped = (
+        "it would run your hooks or functions again" if any(n.opaque for n in inquiry.program.nodes) else ""
+    )
+    try:
+        trace, stop = (Trace(), None) if skipped else trial(Clock())
+    except Refusal as refusal:
+        trace, stop = Trace(), refusal
+    if isinstance(stop, Stopped):
+        return explain_failure(stop.failure)
+    seen = History(inquiry.program, trace)
+    if first := nans.of_first(seen, seen.births):
+        return _from_replay(first[0], seen)
+    findings = mistakes.find(inquiry)
+    if skipped or stop:
+        reason = skipped or f"it stopped: {str(stop).splitlines()[0].rstrip('.')}"
+        findings.unchecked.insert(0, f"a trial of the graph, because {reason}")
+    return report_of(_with_others(findings.stories), inquiry) if findings.stories else _all_clear(findings)
+
+
+def about_training(inquiry: Inquiry) -> Report:
+    if not inquiry.courses:
+        return Report(health.NO_TRAINING)
+    findings = mistakes.find(inquiry)
+    run = inquiry.courses[0].site.run
+    if first := nans.of_first(inquiry, [node for node in inquiry.births if node.site.run is run]):
+        findings.stories.insert(0, first[0])
+    return health.report(inquiry.courses, findings)
 
 
 def _cell(node: Node | None) -> int:
@@ -81,28 +152,37 @@ def _from_replay(story: Story, history: History) -> Report:
 
 
 def about_name(
-    history: History, name: str, known: Value | None, failure: Incident | None, replay: Incident | None
+    history: Inquiry,
+    name: str,
+    resolve: Callable[[], Value],
+    failures: Sequence[Failed],
+    replay: Incident | None,
 ) -> Report:
-    """`known` is what the variable holds, if it is one of the notebook's."""
-    base = name.removesuffix(".grad")
-    value = known
+    """`resolve` gives the value that the name means, or whose gradient it means."""
+    value = None
     with contextlib.suppress(Refusal):
-        value = known or history.program.find(base)
+        value = resolve()
     # A failed line may have been about to assign it.
-    failed = failure.report if failure else None
-    node = failed.node if failed else None
-    assigns = node is not None and node.failed_name == name
-    if assigns and _cell(node) > ((known and known.site.run.cell) or 0):
+    reports = (failure.report for failure in reversed(failures))
+    failed = next((report for report in reports if report.node and report.node.failed_name == name), None)
+    if failed and _cell(failed.node) > ((value and value.site.run.cell) or 0):
         value = None
     if replay is not None and (report := _in_replay(history, replay, name, value)):
         return report
-    if value is None and assigns and failed is not None:
+    if value is None and failed is not None:
         return failed
-    value = value or history.program.find(base)
-    return about_value(history, value) if name == base else about_gradient(history, value)
+    value = value or resolve()
+    return about_gradient(history, value) if name.endswith(".grad") else about_value(history, value)
 
 
-def about_value(history: History, value: Value) -> Report:
+def about_inner_gradient(history: History, value: Value, address: str, gradient: torch.Tensor) -> Report:
+    births = [node for node in history.births if history.trace.gradient_trouble(node)]
+    if measure(gradient) and (first := nans.of_first(history, births)):
+        return report_of(first[0], history)
+    return report_of(origins.of_inner_gradient(history, value, address, gradient), history, blames=False)
+
+
+def about_value(history: Inquiry, value: Value) -> Report:
     births = history.births
     if trouble_of(history, value) and (story := nans.of_value(history, value)):
         return report_of(story, history)
@@ -113,7 +193,12 @@ def about_value(history: History, value: Value) -> Report:
     ):
         return report_of(first[0], history)
     sites = {node.site for node in behind if node}
-    if stories := [story for story in mistakes.find(history) if story.node and story.node.site in sites]:
+    # What is wrong with a training is wrong with its loss.
+    for course in history.courses:
+        if course.passes and course.loss.site is value.site:
+            sites.update(node.site for node in (course.backward, course.update) if node)
+    stories = mistakes.find(history).stories
+    if stories := [story for story in stories if story.node and story.node.site in sites]:
         return report_of(_with_others(stories), history)
     return report_of(origins.of_value(history, value), history, blames=False)
 

@@ -7,14 +7,16 @@ import os
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nbkit.explain import tracebacks
 from nbkit.explain.history import History
 from nbkit.explain.sketch import Sketch, sketch
-from nbkit.explain.story import Story, render
+from nbkit.explain.story import LINES, Story, render
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace, now
@@ -34,9 +36,15 @@ class Report:
     __module__ = "nbkit"
 
     def __init__(
-        self, text: str, node: Node | None = None, full: str | None = None, drawn: Sketch | None = None
+        self,
+        text: str,
+        node: Node | None = None,
+        full: str | None = None,
+        drawn: Sketch | None = None,
+        html: Callable[[], str] | None = None,
     ) -> None:
-        self._text, self._full, self._sketch = text, full or text, drawn
+        """`html` gives what a notebook shows in place of the text."""
+        self._text, self._full, self._sketch, self._body = text, full or text, drawn, html
         # The real node holds its operands, so it is only borrowed from its recording or graph.
         self._node = weakref.ref(node) if node else None
 
@@ -52,6 +60,12 @@ class Report:
         """The same report with library frames unfolded and nothing left out."""
         return Report(self._full, self.node, None, self._sketch)
 
+    def noting(self, above: str = "", below: str = "") -> Report:
+        """The same report with a line above it or below."""
+        room = LINES - bool(above) - bool(below)
+        text, full = ([above, *lines, below] for lines in (self._text.splitlines()[:room], [self._full]))
+        return Report("\n".join(text).strip(), self.node, "\n".join(full).strip(), self._sketch)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the full analysis with a listing of the graph: as a page if `path` ends in .html."""
         parts = [self._text]
@@ -64,7 +78,8 @@ class Report:
             parts.append(f"The graph\n=========\n{key}\n\n{self._sketch.listing()}")
         text = "\n\n".join(parts) + "\n"
         if Path(path).suffix.lower() in (".html", ".htm"):
-            text = f'<!doctype html><meta charset="utf-8"><title>nbkit report</title>{self._html(text)}'
+            body = self._body() if self._body else self._html(text)
+            text = f'<!doctype html><meta charset="utf-8"><title>nbkit report</title>{body}'
         Path(path).write_text(text, encoding="utf-8")
 
     def __str__(self) -> str:
@@ -77,7 +92,7 @@ class Report:
         return Report, (self._text, None, self._full)
 
     def _repr_html_(self) -> str:
-        return self._html(self._text)
+        return self._body() if self._body else self._html(self._text)
 
     def _html(self, text: str) -> str:
         headline, _, rest = text.partition("\n")
@@ -106,11 +121,22 @@ class Report:
 
 @dataclass
 class Incident:
-    """A failure with its report, or a replay that made NaNs with what was seen of them."""
+    """A replay that failed, with its report, or that made NaNs, with what was seen of them."""
 
     program: Program
     trace: Trace
     report: Report | None = None
+    time: int = field(default_factory=now)
+
+
+@dataclass
+class Failed:
+    """Something that raised while it was being recorded."""
+
+    report: Report
+    # Whether it is known to have ended a cell, and the key of that cell.
+    escaped: bool = False
+    cell: Hashable | None = None
     time: int = field(default_factory=now)
 
 
@@ -146,6 +172,9 @@ def attach(error: Exception, report: Report) -> None:
 
 def in_place_of_traceback(text: str) -> list[str]:
     """The lines that IPython shows for an error. Also lets `%debug` open where it would without nbkit."""
+    error = getattr(sys, "last_value", None)
+    is_shown = any(text == str(getattr(error, name, "")) for name in ("nbkit_report", "report"))
+    more = tracebacks.left_out(text, error) if error is not None and is_shown else []
     entry, last_outside = getattr(sys, "last_traceback", None), None
     while entry is not None:
         if not entry.tb_frame.f_code.co_filename.startswith(_OURS):
@@ -153,4 +182,5 @@ def in_place_of_traceback(text: str) -> list[str]:
         entry = entry.tb_next
     if last_outside is not None:
         last_outside.tb_next = None
-    return text.splitlines()
+    # One piece, because IPython joins several with no line break under `%xmode Plain`.
+    return ["\n".join([text, *more])]

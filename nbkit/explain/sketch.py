@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -77,6 +77,14 @@ def sketch(history: History, story: Story, stopped: bool) -> Sketch | None:
     )
 
 
+@lru_cache(maxsize=256)
+def _stand_in(kind: str, name: str) -> object:
+    """An object with nothing but a name, of a class with nothing but a name."""
+    item = type(kind, (), {})()
+    item.__name__ = name
+    return item
+
+
 class _Copier:
     def __init__(self, seen: Trace) -> None:
         self.seen, self.trace = seen, Trace()
@@ -109,7 +117,7 @@ class _Copier:
         if isinstance(item, (tuple, list)) and not isinstance(item, Built):
             return (list if isinstance(item, list) else tuple)(map(self.item, item))
         # An optimizer, a module or a function would keep its tensors alive. A listing needs only its name.
-        return SimpleNamespace(__name__=getattr(item, "__name__", type(item).__name__))
+        return _stand_in(type(item).__name__, getattr(item, "__name__", type(item).__name__))
 
     def value(self, old: Value) -> Value:
         if old not in self.values:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ LINES = 30
 QUOTES = 6
 _FRAMES = 6
 _OPERANDS = 5
-_WIDTH = 100
+WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Story:
     # Paragraphs: what else is known, then what to do.
     closing: Sequence[str] = ()
     said: str = ""
+    speaker: str = "torch said"
     # For the picture: a label for the node, and the shapes that differ from the recorded ones.
     mark: str = ""
     shapes: dict[Value, str] = field(default_factory=dict)
@@ -124,7 +126,7 @@ class _Page:
             parts.append(["Recorded at", *self._stack(story.node), *self._operands(story.node)])
         if self.clues:
             parts.append(["Traced back to", *self._clues()])
-        closing = [line for paragraph in story.closing if paragraph for line in _wrap(paragraph)]
+        closing = [line for paragraph in story.closing if paragraph for line in wrap(paragraph)]
         parts.append([*closing, *self._said()])
         return [line for part in parts if part for line in ("", *part)][1:]
 
@@ -176,12 +178,15 @@ class _Page:
         if not said:
             return []
         if self.full:
-            return f"torch said: {said}".splitlines()
-        return textwrap.wrap(f"torch said: {said}", _WIDTH + 20, max_lines=2, placeholder=" ...")
+            return f"{self.story.speaker}: {said}".splitlines()
+        return textwrap.wrap(f"{self.story.speaker}: {said}", WIDTH + 20, max_lines=2, placeholder=" ...")
 
 
-def _wrap(paragraph: str) -> list[str]:
-    return textwrap.wrap(paragraph, _WIDTH, break_long_words=False, break_on_hyphens=False)
+def wrap(paragraph: str) -> list[str]:
+    """Code between backticks stays on one line, so that it can be copied."""
+    whole = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), paragraph)
+    lines = textwrap.wrap(whole, WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _carets(frame: Frame) -> str:

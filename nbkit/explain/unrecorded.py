@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import linecache
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +26,56 @@ def op_clues(node: Node, note: str) -> list[Clue]:
     if layer is None or not type(layer).__module__.startswith("torch.nn") or layer not in made_at:
         return [Clue(node.site, note)]
     return [Clue(made_at[layer], note), Clue(node.site, f"`{node.module}` is called here", obvious=True)]
+
+
+def constructor_clues(node: Node, note: str) -> list[Clue]:
+    """The line that built the layer of an op. In a stack of copies, the one that built their original."""
+    layer = node.scope.module.get() if node.scope else None
+    alike = [site for made, site in made_at.items() if type(made) is type(layer)]
+    site = made_at.get(layer) if layer is not None else None
+    return [Clue(site, note)] if site else [Clue(site, note) for site in alike[-1:]]
+
+
+def block_clues(site: Site, note: str) -> list[Clue]:
+    """The innermost `with` around a line of a notebook."""
+    for frame in reversed(site.frames):
+        lines = _lines_of(frame)
+        blocks = [n for n in ast.walk(_parsed(lines)) if isinstance(n, ast.With)]
+        if around := [
+            block.lineno for block in blocks if block.lineno <= frame.line <= (block.end_lineno or 0)
+        ]:
+            return [Clue(_site_at(frame, max(around), lines), note)]
+    return []
+
+
+def number_line(number: float, site: Site, note: str) -> list[Clue]:
+    """The line that spells out a number, in the code around a site."""
+    for frame in reversed(site.frames):
+        lines = _lines_of(frame)
+        for node in ast.walk(_parsed(lines)):
+            if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == number:
+                return [Clue(_site_at(frame, node.lineno, lines), note)]
+    return []
+
+
+def _lines_of(frame: Frame) -> list[str]:
+    """The cell or the file of a frame, if it is the user's and is still as it was."""
+    if frame.library or (frame.cell is not None and frame.cell >= len(cells)):
+        return []
+    text = "".join(linecache.getlines(frame.file)) if frame.cell is None else cells[frame.cell]
+    lines = text.splitlines()
+    return lines if lines[frame.line - 1 : frame.line] == [frame.text] else []
+
+
+def _site_at(frame: Frame, line: int, lines: list[str]) -> Site:
+    return Site((Frame(frame.file, line, lines[line - 1], frame.cell, frame.function),), Run(frame.cell))
+
+
+def _parsed(lines: list[str]) -> ast.Module:
+    try:
+        return ast.parse("\n".join("" if line.startswith(("%", "!")) else line for line in lines))
+    except SyntaxError:
+        return ast.Module([], [])
 
 
 def assignment_clues(name: str | None, site: Site, note: str) -> list[Clue]:
@@ -68,11 +119,7 @@ def _assignment(name: str, site: Site) -> tuple[Site, ast.Assign | ast.For] | No
 
 def _statements(lines: list[str]) -> Iterator[ast.Assign | ast.For]:
     """The assignments and loops of a cell, outside its functions and classes."""
-    python = ["" if line.startswith(("%", "!")) else line for line in lines]
-    try:
-        todo: list[Any] = ast.parse("\n".join(python)).body[::-1]
-    except SyntaxError:
-        return
+    todo: list[Any] = _parsed(lines).body[::-1]
     while todo:
         statement = todo.pop()
         if isinstance(statement, (ast.Assign, ast.For)):

@@ -61,14 +61,15 @@ class Cells:
         modes.begin_cell(Cell(self._key(info), self.number))
 
     def after(self, result: Any) -> None:
+        recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
+        error = getattr(result, "error_in_exec", None)
+        if error is not None:
+            with modes.paused():
+                incidents.raised(error, recording)
         if compat.inside_a_cell(self.shell):
             return
-        recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
-        failure, error = incidents.failure, getattr(result, "error_in_exec", None)
-        # A failure that the cell's own code caught is none of the user's concern.
-        node = failure.report.node if failure and failure.report else None
-        if error is None and node and node.site.run is recording.running:
-            incidents.failure = None
+        if modes.state.cell is not None:
+            incidents.cell_ended(modes.state.cell.key)
         # A front end's variable view runs code like this, and what it reads must guard nothing.
         if error is None and self._variables is not None and self._variables == self._identities():
             recording.drop_if_it_only_read()

@@ -136,3 +136,10 @@ def why(shell: InteractiveShell, args: Namespace) -> object:
     """Explain a value, or else the last failure, the first NaN or a likely mistake."""
     report = nbkit.why(args.name)
     return report.full if args.full else report
+
+
+@command(argument("--full", action="store_true", help="list every layer, and every finding in full"))
+def health(shell: InteractiveShell, args: Namespace) -> object:
+    """Show the latest training: its curves, each layer's vital signs, and the likely mistakes."""
+    report = nbkit.health()
+    return report.full if args.full else report

@@ -15,7 +15,7 @@ import torch
 
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import plain, words
+from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.graph.structure import leaves
 from nbkit.observe.backward import Gradients
 from nbkit.observe.trace import Position, Sample, Trace, Trouble, now
@@ -23,14 +23,6 @@ from nbkit.observe.trace import Position, Sample, Trace, Trouble, now
 _BIRTHS = 64
 # Gives what an operand held when its node ran, or None if that is no longer at hand.
 Contents = Callable[[Value], torch.Tensor | None]
-
-_UNINITIALISED = words("empty empty_like new_empty empty_strided Tensor resize")
-# An infinite loss is never wanted, even if it comes from a deliberate mask.
-_LOSSES = words("cross_entropy nll_loss kl_div")
-# Their result can have an operand's shape, although each element comes from many.
-_MIXING = words(
-    "linear matmul mm bmm addmm einsum conv1d conv2d batch_norm layer_norm cumsum cumprod getitem"
-)
 
 
 def measure(tensor: torch.Tensor | None) -> Trouble | None:
@@ -58,7 +50,7 @@ def note_result(
 ) -> None:
     """Note a result that may not be finite. Unless it is `whole`, `seen` is only its sum."""
     # Fresh memory holds anything, and state is one value for good: both are judged where they are used.
-    if plain(node) in _UNINITIALISED or (value.is_weight and node.kind is not Kind.INPUT):
+    if is_a(node, Family.UNINITIALISED) or (value.is_weight and node.kind is not Kind.INPUT):
         return
     # This runs inside the user's ops, which an exotic dtype or layout must not stop.
     with contextlib.suppress(Exception):
@@ -106,7 +98,8 @@ def _judge(
 
 def _explains(earlier: Trouble, later: Trouble, node: Node) -> bool:
     """An infinity does not explain a NaN: the op that turns one into the other has made something new."""
-    return bool(earlier) and bool(earlier.nans or not (later.nans or node.op in _LOSSES))
+    # An infinite loss is never wanted, even if it comes from a deliberate mask.
+    return bool(earlier) and bool(earlier.nans or not (later.nans or is_a(node, Family.LOSS)))
 
 
 def writes_infinity(node: Node) -> bool:
@@ -170,13 +163,13 @@ def _sample(node: Node, tensor: torch.Tensor | None, shape: Any, at: Position | 
     if tensor is None or tensor.numel() == 0 or tensor.is_complex():
         return None
     numbers = tensor if tensor.is_floating_point() else tensor.float()
-    position = None if at is None or plain(node) in _MIXING else aligned(tensor.shape, shape, at)
+    position = None if at is None or is_a(node, Family.MIXING) else aligned(tensor.shape, shape, at)
     where = position
     if where is None:
         where = first_bad(numbers) if measure(numbers) else _position_of_largest(numbers.abs())
     masked_row = False
-    if "softmax" in node.op and tensor.dim():
-        dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+    if is_a(node, Family.SOFTMAX) and tensor.dim():
+        dim = arguments(node).get("dim")
         dim = (-1 if dim is None else dim) % tensor.dim()
         row = numbers.movedim(dim, -1)[where[:dim] + where[dim + 1 :]]
         masked_row = bool(row.isneginf().all())

@@ -14,7 +14,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.node import Kind, Node, Value, paired
-from nbkit.graph.ops import plain
+from nbkit.graph.ops import arguments, plain
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves
 from nbkit.observe.monitor import Monitor
@@ -56,7 +56,7 @@ class Trainings:
         if isinstance(loss, (tuple, list)) and len(loss) == 1:
             loss = loss[0]
         if gradients is not None:
-            reached = leaves(node.args[1:2], Value)
+            reached = leaves(arguments(node).get("inputs"), Value)
         if not (reached and isinstance(loss, torch.Tensor)) or node.kwargs.get("create_graph"):
             return
         try:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from nbkit.data import CachedReader
-from nbkit.explain.failure import explain_failure
+from nbkit.explain.failures.failure import explain_failure
 from nbkit.explain.questions import of_replay
 from nbkit.explain.report import Incident
 from nbkit.graph.errors import Refusal

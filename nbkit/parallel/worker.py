@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbkit.data.store import open_cache
-from nbkit.explain.failure import explain_failure
+from nbkit.explain.failures.failure import explain_failure
 from nbkit.explain.questions import of_replay
 from nbkit.explain.report import Incident, Report
 from nbkit.graph.errors import Refusal

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
 from nbkit.explain.history import History
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import CASTS, plain, words
+from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.structure import leaves
 from nbkit.observe.evidence import measure
+from nbkit.observe.monitor import optimizer_of
 from nbkit.observe.trace import FINITE, Trouble
+from nbkit.observe.trainings import scaling_of
 
-_MASKS = words("tril triu eye one_hot")
+# How many steps in a row a gradient scaler may skip: it halves its scale each time.
+_SKIPS = 24
+_NEARBY = 12
 
 
 def trouble_of(history: History, value: Value) -> Trouble:
@@ -104,6 +109,8 @@ def spread(history: History, birth: Node) -> tuple[list[Value], set[int]]:
 def first_harmful(history: History, births: Sequence[Node]) -> tuple[Node, Value | None] | None:
     """The first birth that the code did not go on to handle, and a value that it spoiled."""
     for birth in births:
+        if _left_to_a_scaler(history, birth):
+            continue
         forward = history.trace.trouble(birth).born and not is_deliberate(history, birth)
         if forward and birth not in history.order:
             if not _handled_later(history, birth):
@@ -113,6 +120,32 @@ def first_harmful(history: History, births: Sequence[Node]) -> tuple[Node, Value
         if history.trace.gradient_trouble(birth):
             return birth, None
     return None
+
+
+def _left_to_a_scaler(history: History, birth: Node) -> bool:
+    """A gradient scaler aims too high on purpose, and skips each step whose gradients overflow."""
+    in_backward = history.trace.gradient_trouble(birth) and not history.trace.trouble(birth).born
+    if not in_backward and all(
+        value.memory >= 0 for value in islice(history.upstream(birth.inputs), _NEARBY)
+    ):
+        return False
+    nodes = [node for node in history.program.nodes if node.site.run is birth.site.run]
+    passes = [at for at, node in enumerate(nodes) if node.kind is Kind.BACKWARD and node.writes]
+    if not passes or scaling_of(nodes[passes[-1]], nodes[: passes[-1]]) is None:
+        return False
+    if len(passes) < _SKIPS:
+        # The scale may still be on its way down, which it need not be in single precision.
+        overflows = any(node.ambient.autocast or node.dtype is torch.float16 for node in nodes)
+        return overflows or any(map(optimizer_of, nodes[passes[-1] :]))
+    # A gradient that is NaN at any scale makes it skip every step.
+    behind = (
+        value
+        for value in history.upstream(nodes[passes[-1]].inputs)
+        if value.is_weight and value.requires_grad
+    )
+    return any(map(optimizer_of, nodes[passes[-_SKIPS] :])) and not any(
+        trouble_of(history, v) for v in behind
+    )
 
 
 def _harm(history: History, birth: Node) -> list[Value]:
@@ -134,9 +167,9 @@ def is_deliberate(history: History, birth: Node) -> bool:
     made = history.maker(birth.inputs[0])
     while made is not None and is_view(made):
         made = history.maker(made.inputs[0])
-    if made is not None and made.op in CASTS:
+    if made is not None and is_a(made, Family.CAST):
         return made.inputs[0].dtype is torch.bool
-    return made is not None and plain(made) in _MASKS
+    return made is not None and is_a(made, Family.MASK)
 
 
 def _handled_later(history: History, birth: Node) -> bool:
@@ -154,11 +187,14 @@ def behind_state(history: History, state: Value) -> tuple[Node, Value | None] | 
     runs = {node.site.run for node in history.program.nodes if not memories.isdisjoint(node.writes)}
 
     def is_related(birth: Node) -> bool:
-        if is_state(history, carrier_of(history, birth)):
+        if is_state(history, spoiled_operand(history, birth)):
             return False
         if birth not in history.order:
             return birth.site.run in runs
         if history.trace.gradient_trouble(birth):
+            start = path_back(history, birth.outputs[0])[:1] if history.trace.trouble(birth) else ()
+            if start and is_state(history, spoiled_operand(history, start[0])):
+                return False
             return any(abs(state.memory) == value.memory for value in history.upstream(birth.inputs))
         return not memories.isdisjoint(spread(history, birth)[1])
 

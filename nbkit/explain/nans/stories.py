@@ -8,17 +8,17 @@ from itertools import islice
 
 import torch
 
-from nbkit.explain import births as finding
-from nbkit.explain.arithmetic import Sum, backward_sum, forward_sum, number_text
-from nbkit.explain.case import made_here
-from nbkit.explain.divergence import divergence
-from nbkit.explain.families import BY_ELEMENT
+from nbkit.explain.failures.case import made_here
+from nbkit.explain.findings.scale import unscaled_input
 from nbkit.explain.history import History, is_from_outside, title
+from nbkit.explain.nans import births as finding
+from nbkit.explain.nans.arithmetic import Sum, backward_sum, forward_sum, number_text
+from nbkit.explain.nans.divergence import SPOILED, divergence, of_update
 from nbkit.explain.origins import summary
 from nbkit.explain.story import Clue, Row, Story, line_of, row_of
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import plain
+from nbkit.graph.ops import Family, is_a
 from nbkit.observe.evidence import first_bad, readable, writes_infinity
 from nbkit.observe.trace import Position, Sample, Trouble
 
@@ -46,6 +46,15 @@ def of_value(history: History, value: Value) -> Story | None:
     if state and finding.is_state(history, state) and (found := finding.behind_state(history, state)):
         further = "" if state is value else f", and through it {history.code(value)}"
         return _adding(_of_birth(history, *found), f"That spoiled {history.code(state)}{further}.")
+    if state and state is not value and finding.is_state(history, state):
+        # Its training has been replaced or forgotten, so the first line to meet the weight tells the rest.
+        meeting = [
+            birth
+            for birth in history.births
+            if finding.is_state(history, finding.spoiled_operand(history, birth))
+        ]
+        if found := finding.first_harmful(history, [b for b in meeting if b.site.run is path[0].site.run]):
+            return _of_birth(history, *found)
     if not path or path[0].kind is not Kind.OP:
         return _of_outsider(history, path[0].outputs[0] if path and path[0].outputs else value, path)
     if not history.trace.trouble(path[0]).born:
@@ -112,13 +121,17 @@ def _forward(history: History, path: Sequence[Node]) -> Story:
     birth, trouble = path[0], history.trace.trouble(path[0])
     what = number_text(trouble.number)
     carrier = finding.carrier_of(history, birth) or _unseen_carrier(history, birth)
+    weight = finding.spoiled_operand(history, birth)
+    carrier = carrier or (weight if finding.is_state(history, weight) else None)
     clues: list[Clue]
+    if weight and (story := of_update(history, birth, weight)):
+        return story
     if birth.kind is Kind.INPUT:
         headline = f"{what} came in with the input {history.code(birth.result)}"
         clues, advice = [], "It was in what was fed, before any op ran. Check the data."
     elif carrier is not None:
         headline = f"{what} came in with {history.code(carrier)}, and reached {title(birth)}"
-        clues, advice = _brought_in(history, carrier)
+        clues, advice = _brought_in(history, carrier, birth)
     elif finding.spells_nan(birth) or not birth.tensors:
         headline = f"{what} came in with the numbers given to {title(birth)}"
         clues, advice = [], "Drop or fill in the missing entries before computing; `.isnan()` finds them."
@@ -221,18 +234,27 @@ def _base(history: History, value: Value) -> Value:
     return value
 
 
-def _brought_in(history: History, value: Value) -> tuple[list[Clue], str]:
+def _brought_in(history: History, value: Value, birth: Node | None = None) -> tuple[list[Clue], str]:
     base = _base(history, value)
     writers = [node for node in history.program.nodes if base.memory in node.writes]
     start = next(
         (node for node in history.program.nodes if any(v.memory == base.memory for v in node.outputs)), None
     )
-    if start is not None and plain(start) in ("empty", "empty_like", "new_empty", "Tensor") and not writers:
+    if start is not None and is_a(start, Family.UNINITIALISED) and not writers:
         clue = Clue(start.site, "this reserves memory, and leaves in it whatever was there")
         return [clue], "Fill it in before using it, or start from `torch.zeros` or `torch.randn`."
     if finding.is_state(history, base):
-        clues = [Clue(node.site, f"the last change to {history.code(base)}") for node in writers[-1:]]
-        return clues, "The weights are spoiled for good: make the model again, and record its training."
+        earlier = [
+            node for node in writers if birth is None or history.order[node] < history.order.get(birth, 0)
+        ]
+        clues = [Clue(node.site, f"the last change to {history.code(base)}") for node in earlier[-1:]]
+        if (
+            birth is not None
+            and all(node.site.run is not birth.site.run for node in earlier)
+            and base.site.run is not birth.site.run
+        ):
+            return [], f"It was already so when this cell began: an earlier run has spoiled it. {SPOILED}"
+        return clues, SPOILED
     tensor = history.trace.tensor(base)
     where = (
         f" at {list(first_bad(tensor))}" if tensor is not None and finding.trouble_of(history, base) else ""
@@ -263,9 +285,18 @@ def _causes(history: History, birth: Node, trouble: Trouble, found: Sum) -> tupl
         if mask := next((operand for operand in start.tensors if operand.dtype is torch.bool), None):
             value, at = mask, None
     if overflow and (updates := divergence(history, birth, value)):
-        advice = "The training diverged: each step overshot by more. Lower the learning rate."
+        if unscaled := unscaled_input(history, [*birth.tensors, *_later_pass(history, birth)]):
+            advice = f"The training diverged: each step overshot by more. {unscaled.advice}"
+            return [*clues, *unscaled.clues, *updates], advice
+        advice = "The training diverged: each step overshot by more. Lower the learning rate, and make the model again."
         return [*clues, *updates], advice
     return [*clues, *_behind(history, birth, value, at)], advice
+
+
+def _later_pass(history: History, birth: Node) -> list[Value]:
+    """The operands of the same line's last pass, for a birth whose own pass has been forgotten."""
+    last = next((node for node in reversed(history.program.nodes) if node.site is birth.site), None)
+    return last.tensors if last else []
 
 
 def _position(node: Node, trouble: Trouble, operand: Value) -> Position | None:
@@ -284,7 +315,7 @@ def _behind(history: History, birth: Node, value: Value, at: Position | None) ->
     positions = {value: at}
     for earlier in islice(history.upstream([value], is_plain), _SEARCHED):
         position, node = positions.get(earlier), history.maker(earlier)
-        if node is not None and plain(node) in BY_ELEMENT:
+        if node is not None and is_a(node, Family.BY_ELEMENT):
             positions.update({v: position for v in node.tensors if v.shape == earlier.shape})
         line = line_of(earlier.site.source)
         if line not in clues and line != line_of(birth.source) and not is_from_outside(earlier):

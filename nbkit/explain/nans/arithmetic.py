@@ -8,13 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from nbkit.graph.node import Node, Value, dtype_text
-from nbkit.graph.ops import plain, words
+from nbkit.graph.ops import Family, arguments, facts, is_a, named, plain
 from nbkit.observe.trace import Sample, Trouble
 
-_SIGNS = {"add": "+", "sub": "-", "rsub": "-", "mul": "*", "div": "/", "rdiv": "/", "pow": "**", "rpow": "**"}
-_SPREADS = words("std var std_mean var_mean")
-_LOGS = words("log log2 log10 log1p")
-_GROW_FAST = words("exp expm1 pow rpow prod cumprod sinh cosh")
 _EPSILON = "Keep the divisor away from zero, as with `.clamp(min=1e-8)`."
 
 
@@ -39,11 +35,12 @@ def number_text(number: float) -> str:
 class _Operands:
     def __init__(self, node: Node, trouble: Trouble) -> None:
         self.node, self.op = node, plain(node)
+        self.sign = named(self.op).symbol if self.op != "matmul" else None
         self.samples: dict[Value, Sample] = {v: s for v, s in zip(node.tensors, trouble.samples) if s}
         self.first = next(iter(node.tensors), None)
         self.sample = self.samples.get(self.first) if self.first else None
         # The arguments in the order that they are written: `1 - x` arrives as rsub(x, 1).
-        self.terms = list(node.args[:2])[:: -1 if self.op in ("rsub", "rdiv", "rpow") else 1]
+        self.terms = list(node.args[:2])[:: -1 if facts(node).reflected else 1]
 
     def number(self, term: object) -> float | None:
         if isinstance(term, Value):
@@ -53,12 +50,14 @@ class _Operands:
 
     def written(self) -> str:
         """Such as "0 / 0" or "sqrt(-0.4)"; empty unless the op works element by element."""
-        numbers = [self.number(term) for term in self.terms[: 2 if self.op in _SIGNS else 1]]
+        numbers = [self.number(term) for term in self.terms[: 2 if self.sign else 1]]
         texts = [number_text(number) for number in numbers if number is not None]
-        if self.op in _SIGNS and len(texts) == 2:
-            return f" {_SIGNS[self.op]} ".join(texts)
+        if self.sign and len(texts) == 2:
+            return f" {self.sign} ".join(texts)
         one_by_one = len(self.node.inputs) == 1 and self.first and self.first.shape == self.node.shape
-        return f"{self.op}({texts[0]})" if texts and one_by_one and "softmax" not in self.op else ""
+        return (
+            f"{self.op}({texts[0]})" if texts and one_by_one and not is_a(self.node, Family.SOFTMAX) else ""
+        )
 
     def value(self, index: int) -> Value | None:
         term = self.terms[index] if index < len(self.terms) else None
@@ -78,10 +77,13 @@ def forward_sum(node: Node, trouble: Trouble) -> Sum:
     if infinite := next((value for value, held in given.samples.items() if math.isinf(held.number)), None):
         advice = "Multiplying by zero does not remove an infinity." if op == "mul" else ""
         return Sum(text or "an operand holds an infinity", advice, infinite)
-    if op in _SPREADS and sample and sample.largest < 1e15:
+    if is_a(node, Family.SPREAD) and sample and sample.largest < 1e15:
         advice = "The spread of one number divides 0 by 0. Use more numbers, or pass `correction=0`."
         return Sum(f"it is the {op} of a single element", advice, given.first)
-    if op in ("div", "rdiv", "remainder", "fmod", "mod") and given.number(given.terms[-1]) in (0, None):
+    if (given.sign in ("/", "%") or op in ("remainder", "fmod")) and given.number(given.terms[-1]) in (
+        0,
+        None,
+    ):
         return Sum(text, _EPSILON, given.value(1))
     if advice := _outside_domain(op, given.number(given.first)):
         return Sum(text, advice, given.first)
@@ -89,11 +91,11 @@ def forward_sum(node: Node, trouble: Trouble) -> Sum:
 
 
 def _of_class_loss(given: _Operands, trouble: Trouble) -> Sum | None:
-    target = given.value(1)
-    if given.op not in ("cross_entropy", "nll_loss") or target not in given.samples:
+    target = arguments(given.node).get("target")
+    if not is_a(given.node, Family.CLASS_LOSS) or target not in given.samples:
         return None
     labels = given.samples[target]
-    if labels.low == labels.high == given.node.kwargs.get("ignore_index", -100):
+    if labels.low == labels.high == arguments(given.node).get("ignore_index"):
         return Sum("every target is ignored, so the mean is 0 / 0", "Skip such batches.", target)
     if not trouble.nans and given.sample and given.sample.low == -math.inf:
         return Sum("a target's class has a score of -inf", "The right class must not be masked.", given.first)
@@ -101,7 +103,7 @@ def _of_class_loss(given: _Operands, trouble: Trouble) -> Sum | None:
 
 
 def _outside_domain(op: str, number: float | None) -> str:
-    if op in _LOGS and (number is None or number <= 0):
+    if Family.LOG in named(op).family and (number is None or number <= 0):
         return (
             "A logarithm needs a positive number. Use `.clamp(min=1e-8)` first, or a function that works in "
             "logs throughout: `log_softmax`, `logsigmoid`, `binary_cross_entropy_with_logits`."
@@ -125,7 +127,7 @@ def _overflow(given: _Operands, trouble: Trouble) -> Sum | None:
         return None
     largest = max(given.samples, key=lambda value: given.samples[value].largest)
     limit = torch.finfo(dtype).max
-    grows_fast = not trouble.nans and given.op in _GROW_FAST
+    grows_fast = not trouble.nans and is_a(given.node, Family.GROWS_FAST)
     if not grows_fast and given.samples[largest].largest < limit**0.25:
         return None
     what = given.written() or "the result"
@@ -140,7 +142,7 @@ def backward_sum(node: Node, trouble: Trouble, was_finite: bool) -> Sum:
     given = _Operands(node, trouble)
     op, text, number = given.op, given.written(), given.number(given.first)
     slope = f"{text} has no finite slope" if text else ""
-    culprit = given.value(1) if op in ("div", "rdiv") else given.first
+    culprit = given.value(1) if given.sign == "/" else given.first
     if not was_finite and trouble.zero_came_in:
         return Sum(
             f"{text or 'its result'} is not finite, and masking the result does not mask its gradient",
@@ -162,4 +164,4 @@ def backward_sum(node: Node, trouble: Trouble, was_finite: bool) -> Sum:
             f"`{op}` has no slope where its operand is all zero or all equal. Add a small number.",
             culprit,
         )
-    return _overflow(given, trouble) or Sum(slope, _EPSILON if op in ("div", "rdiv") else "", culprit)
+    return _overflow(given, trouble) or Sum(slope, _EPSILON if given.sign == "/" else "", culprit)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
-from nbkit.explain.case import Case, made_here
-from nbkit.explain.families import CONVOLUTIONS, MOVES, RESHAPES
+from nbkit.explain.failures.case import Case, made_here
 from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue
 from nbkit.explain.unrecorded import number_clues, op_clues
 from nbkit.graph.node import Node, Value, shape_text
-from nbkit.graph.ops import plain, words
-
-_FEATURES_LAST = words("linear embedding matmul mm bmm lstm gru rnn_tanh rnn_relu")
+from nbkit.graph.ops import Family, is_a
 
 
 def size_clues(case: Case, *sizes: tuple[Value, int]) -> list[Clue]:
@@ -39,9 +36,9 @@ def _trail(history: History, value: Value, dim: int) -> list[Clue]:
     while (node := history.maker(value)) is not None and node.tensors:
         passed = _passed_on(node, value, dim)
         operand, earlier = passed or (node.tensors[0], dim)
-        if passed is None or (earlier != dim and plain(node) in MOVES | RESHAPES):
+        if passed is None or (earlier != dim and is_a(node, Family.MOVE | Family.RESHAPE)):
             changes += op_clues(node, _change(node, value))
-        if passed is None and (len(operand.shape) != len(value.shape) or plain(node) in RESHAPES):
+        if passed is None and (len(operand.shape) != len(value.shape) or is_a(node, Family.RESHAPE)):
             return changes + _last_layer(history, operand)
         value, dim = operand, earlier
     start = made_here(history, value, f"is made with shape {shape_text(value.shape)}")
@@ -58,15 +55,17 @@ def _last_layer(history: History, value: Value) -> list[Clue]:
 
 
 def _change(node: Node, result: Value) -> str:
-    before = " and ".join(shape_text(v.shape) for v in node.tensors[: 2 if plain(node) == "cat" else 1])
+    before = " and ".join(shape_text(v.shape) for v in node.tensors[: 2 if is_a(node, Family.JOIN) else 1])
     return f"{node.op} turns {before} into {shape_text(result.shape)}"
 
 
 def _passed_on(node: Node, result: Value, dim: int) -> tuple[Value, int] | None:
     """The operand and dimension that this size was copied from."""
-    op, operands = plain(node), node.tensors
+    operands = node.tensors
     size, rank = result.shape[dim], len(result.shape)
-    if (op in _FEATURES_LAST and dim == rank - 1) or (op in CONVOLUTIONS and dim == 1):
+    if (is_a(node, Family.FEATURES_LAST) and dim == rank - 1) or (
+        is_a(node, Family.CONVOLUTION) and dim == 1
+    ):
         # The weight decides it, even if the input happens to have the same size.
         for weight in operands[:0:-1]:
             if size in weight.shape and len(weight.shape) > 1:
@@ -77,6 +76,8 @@ def _passed_on(node: Node, result: Value, dim: int) -> tuple[Value, int] | None:
             if 0 <= earlier < len(operand.shape) and operand.shape[earlier] == size:
                 return operand, earlier
     first = operands[0]
-    if size in first.shape and (op in MOVES or (size != 1 and len(first.shape) != rank) or op in RESHAPES):
+    if size in first.shape and (
+        is_a(node, Family.MOVE | Family.RESHAPE) or (size != 1 and len(first.shape) != rank)
+    ):
         return first, first.shape.index(size)
     return None

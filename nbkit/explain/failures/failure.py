@@ -7,8 +7,9 @@ import contextlib
 import torch
 
 from nbkit import compat
-from nbkit.explain import contents, gradients, layers, shapes
-from nbkit.explain.case import Case, Diagnosis, Rule
+from nbkit.explain import tracebacks
+from nbkit.explain.failures import backward, contents, layers, shapes
+from nbkit.explain.failures.case import Case, Diagnosis, Rule
 from nbkit.explain.history import title
 from nbkit.explain.report import Report, report_of
 from nbkit.explain.story import Clue, Row, Story, row_of
@@ -17,7 +18,8 @@ from nbkit.observe.trace import Failure
 
 # A rule answers only if it sees something that the op cannot accept. The first answer is used.
 RULES: tuple[Rule, ...] = (
-    gradients.backward_failure,
+    backward.backward_failure,
+    contents.not_a_tensor,
     contents.device,
     *layers.RULES,
     *shapes.RULES,
@@ -43,6 +45,7 @@ def explain_failure(failure: Failure) -> Report:
 def _story(case: Case, start: str) -> Story:
     found = _diagnose(case)
     operands = case.operands if found.operands is None else found.operands
+    by_user = any(map(tracebacks.is_users, tracebacks.frames_of(case.failure.error)[-1:]))
     return Story(
         f"{start} {title(case.node)} {found.problem}",
         case.node,
@@ -50,6 +53,7 @@ def _story(case: Case, start: str) -> Story:
         found.clues,
         [*_changed_feeds(case), found.advice],
         said=_said(case.failure),
+        speaker="It said" if by_user else "torch said",
         shapes={v: case.text(v) for v in (*case.operands, *case.failure.fed) if case.shape(v) != v.shape},
     )
 

@@ -6,16 +6,15 @@ import math
 
 import torch
 
-from nbkit.explain.case import Case, Diagnosis, Rule, made_here
-from nbkit.explain.families import CONVOLUTIONS
-from nbkit.explain.sizes import rank_clues, size_clues
+from nbkit.explain.failures.case import Case, Diagnosis, Rule, made_here
+from nbkit.explain.failures.sizes import rank_clues, size_clues
 from nbkit.graph.node import Value, shape_text
-from nbkit.graph.ops import RECURRENT
+from nbkit.graph.ops import Family
 from nbkit.graph.structure import leaves
 
 
 def linear(case: Case) -> Diagnosis | None:
-    given, weight = case.tensor_arg(0, "input"), case.tensor_arg(1, "weight")
+    given, weight = case.tensor_arg("input"), case.tensor_arg("weight")
     if case.op != "linear" or not given or not weight or not case.shape(given):
         return None
     shape, takes = case.shape(given), case.shape(weight)[-1]
@@ -33,8 +32,8 @@ def linear(case: Case) -> Diagnosis | None:
 
 
 def convolution(case: Case) -> Diagnosis | None:
-    given, weight = case.tensor_arg(0, "input"), case.tensor_arg(1, "weight")
-    if case.op not in CONVOLUTIONS or not given or not weight:
+    given, weight = case.tensor_arg("input"), case.tensor_arg("weight")
+    if not case.is_a(Family.CONVOLUTION) or not given or not weight:
         return None
     shape, kernel = case.shape(given), case.shape(weight)
     space = len(kernel) - 2
@@ -45,7 +44,7 @@ def convolution(case: Case) -> Diagnosis | None:
             problem, "`.unsqueeze(dim)` adds a dimension.", rank_clues(case, given), (given, weight)
         )
     transposed = "transpose" in case.op
-    takes = kernel[0] if transposed else kernel[1] * case.arg(6, "groups", 1)
+    takes = kernel[0] if transposed else kernel[1] * case.arg("groups", 1)
     got = shape[-space - 1]
     if got != takes:
         advice = f"The layer reads its input as {layout}."
@@ -60,7 +59,7 @@ def convolution(case: Case) -> Diagnosis | None:
         clues = size_clues(case, (given, -space - 1), (weight, 1))
         return Diagnosis(f"takes {_some(takes, 'channel')}, but got {got}", advice, clues, (given, weight))
     small = [d for d in range(-space, 0) if isinstance(shape[d], int) and shape[d] < kernel[d]]
-    if small and not transposed and not any(leaves(case.arg(4, "padding", 0), (int, str))):
+    if small and not transposed and not any(leaves(case.arg("padding", 0), (int, str))):
         return Diagnosis(
             f"has a {shape_text(kernel[2:])} kernel, larger than its {shape_text(shape[-space:])} input",
             "Use padding, a smaller kernel, or fewer layers that shrink the input.",
@@ -71,12 +70,11 @@ def convolution(case: Case) -> Diagnosis | None:
 
 
 def normalisation(case: Case) -> Diagnosis | None:
-    if case.op not in ("batch_norm", "layer_norm", "group_norm", "instance_norm") or not case.operands:
+    if not case.is_a(Family.NORM) or not case.operands:
         return None
     given, *state = case.operands
     shape = case.shape(given)
-    if case.op == "layer_norm":
-        wanted = tuple(leaves(case.arg(1, "normalized_shape"), int))
+    if wanted := tuple(leaves(case.arg("normalized_shape"), int)):
         if shape[-len(wanted) :] == wanted:
             return None
         problem = f"takes a shape that ends in {shape_text(wanted)}, but got {case.text(given)}"
@@ -89,7 +87,7 @@ def normalisation(case: Case) -> Diagnosis | None:
             size_clues(case, (state[0], 0), (given, 1)),
             (given, state[0]),
         )
-    if case.op == "batch_norm" and case.arg(5, "training") and {*shape[:1], *shape[2:]} == {1}:
+    if case.op == "batch_norm" and case.arg("training") and {*shape[:1], *shape[2:]} == {1}:
         return Diagnosis(
             "cannot train on a batch of one",
             "One sample has no variance. Drop a last short batch (`drop_last=True`), "
@@ -102,12 +100,15 @@ def normalisation(case: Case) -> Diagnosis | None:
 
 def recurrent(case: Case) -> Diagnosis | None:
     layer = case.node.scope.module.get() if case.node.scope else None
-    if not isinstance(layer, torch.nn.RNNBase) or not (case.node.func is None or case.op in RECURRENT):
+    if not isinstance(layer, torch.nn.RNNBase) or not (case.node.func is None or case.is_a(Family.RECURRENT)):
         return None
     given, *states = [value for value in case.operands if not value.is_weight] or case.operands[:1]
     weight = next(value for value in case.operands if value.is_weight)
     shape = case.shape(given)
-    if not isinstance(case.arg(0, "input"), Value) or not case.dtype(given).is_floating_point:
+    if (
+        not any(isinstance(first, Value) for first in case.node.args[:1])
+        or not case.dtype(given).is_floating_point
+    ):
         return None
     layout = "(batch, time, features)" if layer.batch_first else "(time, batch, features)"
     if len(shape) not in (2, 3):
@@ -135,8 +136,8 @@ def recurrent(case: Case) -> Diagnosis | None:
 
 
 def attention(case: Case) -> Diagnosis | None:
-    width = case.arg(3, "embed_dim_to_check")
-    if case.op != "multi_head_attention_forward" or case.shape(case.operands[0])[-1] == width:
+    width = case.arg("embed_dim_to_check")
+    if width is None or case.shape(case.operands[0])[-1] == width:
         return None
     query, weight = case.operands[0], next(value for value in case.operands if value.is_weight)
     return Diagnosis(
@@ -148,7 +149,7 @@ def attention(case: Case) -> Diagnosis | None:
 
 
 def loss(case: Case) -> Diagnosis | None:
-    scores, target = case.tensor_arg(0, "input"), case.tensor_arg(1, "target")
+    scores, target = case.tensor_arg("input"), case.tensor_arg("target")
     if not scores or not target:
         return None
     a, b = case.shape(scores), case.shape(target)
@@ -163,13 +164,16 @@ def loss(case: Case) -> Diagnosis | None:
             advice += f" `.squeeze(-1)` drops the last 1 of {case.code(longer)}."
         return Diagnosis(problem, advice, [*rank_clues(case, target), *size_clues(case, (scores, -1))])
     wanted = a[:1] + a[2:] if len(a) > 1 else ()
-    if case.op not in ("cross_entropy", "nll_loss") or b == wanted:
+    if not case.is_a(Family.CLASS_LOSS) or b == wanted:
         return None
     if a == b and case.op == "cross_entropy" and case.dtype(target).is_floating_point:
         return None
     advice = f"For scores of (batch, classes, ...), the targets must be class numbers: {shape_text(wanted)}."
     if len(a) > 2 and b == a[:-1]:
-        advice += f" The classes of {case.code(scores)} seem to be last: move them with `.movedim(-1, 1)`."
+        advice = (
+            f"The loss looks for the classes in dimension 1, and {case.code(scores)} has them last. "
+            "Move them with `.movedim(-1, 1)`, and leave the targets as they are."
+        )
         return Diagnosis(problem, advice, [*size_clues(case, (scores, -1)), *rank_clues(case, target)])
     if len(b) == len(wanted):
         dim = next(d for d in range(len(b)) if b[d] != wanted[d])

@@ -5,23 +5,15 @@ from __future__ import annotations
 import math
 from itertools import combinations
 
-from nbkit.explain.case import Case, Diagnosis, Rule
-from nbkit.explain.families import MOVES
-from nbkit.explain.sizes import rank_clues, size_clues
+from nbkit.explain.failures.case import Case, Diagnosis, Rule
+from nbkit.explain.failures.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
 from nbkit.graph.node import Shape, Value, shape_text
-from nbkit.graph.ops import plain, words
+from nbkit.graph.ops import Family, facts, is_a
 from nbkit.graph.structure import leaves
 
-BROADCASTS = words(
-    """add sub rsub mul div rdiv pow remainder fmod floor_divide floordiv mod maximum minimum eq ne lt le
-    gt ge and or xor iand ior logical_and logical_or where masked_fill lerp addcmul addcdiv atan2 hypot
-    isclose copy mse_loss l1_loss smooth_l1_loss huber_loss kl_div cosine_similarity broadcast_tensors"""
-)
-_TAKES_DIM = words(
-    """sum mean max min argmax argmin softmax log_softmax logsumexp std var squeeze cumsum prod amax amin
-    transpose gather sort any all flatten"""
-)
+# The products that take only these numbers of dimensions.
+_RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 
 
 def clash(first: Shape, second: Shape) -> int | None:
@@ -37,12 +29,12 @@ def clash(first: Shape, second: Shape) -> int | None:
 
 
 def product(case: Case) -> Diagnosis | None:
-    if case.op not in ("matmul", "rmatmul", "mm", "bmm", "mv", "dot") or len(case.node.inputs) < 2:
+    if (facts(case.node).symbol != "@" and case.op not in _RANKS) or len(case.node.inputs) < 2:
         return None
-    left, right = case.node.inputs[:2][:: -1 if case.op == "rmatmul" else 1]
+    left, right = case.node.inputs[:2][:: -1 if facts(case.node).reflected else 1]
     a, b = case.shape(left), case.shape(right)
     problem = f"cannot multiply {shape_text(a)} by {shape_text(b)}"
-    ranks = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.get(case.op)
+    ranks = _RANKS.get(case.op)
     if not a or not b or ranks not in (None, (len(a), len(b))):
         advice = (
             f"`{case.op}` takes tensors of {ranks[0]} and {ranks[1]} dimensions; `@` takes others too."
@@ -67,7 +59,7 @@ def product(case: Case) -> Diagnosis | None:
 
 
 def einsum(case: Case) -> Diagnosis | None:
-    equation = case.arg(0, "equation")
+    equation = case.arg("equation", next(iter(case.node.args), None))
     if case.op != "einsum" or not isinstance(equation, str) or "." in equation:
         return None
     seen: dict[str, tuple[Value, int]] = {}
@@ -92,7 +84,7 @@ def einsum(case: Case) -> Diagnosis | None:
 
 
 def broadcast(case: Case) -> Diagnosis | None:
-    if case.op not in BROADCASTS:
+    if not case.is_a(Family.BROADCAST):
         return None
     for first, second in combinations(case.operands, 2):
         a, b = case.shape(first), case.shape(second)
@@ -120,10 +112,10 @@ def broadcast(case: Case) -> Diagnosis | None:
 
 
 def join(case: Case) -> Diagnosis | None:
-    if case.op not in ("cat", "stack") or not case.operands:
+    if not case.is_a(Family.JOIN) or not case.operands:
         return None
     first, *others = case.operands
-    a, along = case.shape(first), case.arg(1, "dim", case.node.kwargs.get("axis", 0))
+    a, along = case.shape(first), case.arg("dim", 0)
     if case.op == "cat" and not a:
         advice = "`cat` needs a dimension to join along. Use `torch.stack` for single numbers."
         return Diagnosis("cannot join tensors that have no dimensions", advice, rank_clues(case, first))
@@ -151,7 +143,7 @@ def reshape(case: Case) -> Diagnosis | None:
     value = case.operands[0]
     wanted = [
         case.failure.operands.get(size, size.label) if isinstance(size, Value) else size
-        for size in leaves((case.node.args[1:], case.node.kwargs), (int, Value))
+        for size in leaves(case.arg("size", case.arg("shape")), (int, Value))
     ]
     shape = case.shape(value)
     problem = f"cannot turn {case.text(value)} into {shape_text(tuple(wanted))}"
@@ -184,7 +176,7 @@ def _reordered(case: Case, value: Value) -> list[Clue]:
             found.append(
                 Clue(node.site, f"{node.op} changes how the elements are read, and does not move them")
             )
-            if plain(node) in MOVES:
+            if is_a(node, Family.MOVE):
                 return found[-1:]
     return found[-1:]
 
@@ -194,12 +186,12 @@ def dimension(case: Case) -> Diagnosis | None:
         return None
     value = case.operands[0]
     rank = len(case.shape(value))
-    if case.op == "permute" and (count := len(leaves((case.node.args[1:], case.node.kwargs), int))) != rank:
+    if case.op == "permute" and (count := len(leaves(case.arg("dims"), int))) != rank:
         problem = f"got {count} dimensions to order, but {case.code(value)} has {rank}"
         return Diagnosis(problem, "Name each dimension once.", rank_clues(case, value))
-    positional = case.node.args[1 : 3 if case.op == "transpose" else 2] if case.op in _TAKES_DIM else ()
+    asked = [case.arg(name) for name in ("dim", "dim0", "dim1", "start_dim", "end_dim")]
     limit = rank + 1 if case.op in ("stack", "unsqueeze") else max(rank, 1)
-    for dim in leaves((positional, case.node.kwargs.get("dim")), int):
+    for dim in leaves(asked, int):
         if not -limit <= dim < limit:
             problem = f"asks for dimension {dim} of {case.code(value)}, whose shape is {case.text(value)}"
             return Diagnosis(problem, "Dimensions are counted from 0.", rank_clues(case, value))

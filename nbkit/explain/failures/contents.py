@@ -7,43 +7,53 @@ from typing import Any
 
 import torch
 
-from nbkit.explain.case import Case, Diagnosis, Rule, made_here
-from nbkit.explain.families import CONVOLUTIONS
-from nbkit.explain.sizes import rank_clues, size_clues
+from nbkit.explain.failures.case import Case, Diagnosis, Rule, made_here
+from nbkit.explain.failures.sizes import rank_clues, size_clues
 from nbkit.explain.story import Clue
+from nbkit.explain.unrecorded import constructor_clues
 from nbkit.graph.node import Value, dtype_text
-from nbkit.graph.ops import PRODUCTS, RECURRENT, plain, words
+from nbkit.graph.ops import Family, facts, is_a
+from nbkit.graph.structure import leaves
 
-_ONE_DTYPE = (
-    PRODUCTS
-    | CONVOLUTIONS
-    | RECURRENT
-    | words(
-        """batch_norm layer_norm group_norm binary_cross_entropy multi_head_attention_forward LSTM GRU RNN
-        lstm_cell gru_cell rnn_tanh_cell cdist lerp"""
-    )
-)
-_FLOATS_ONLY = words("mean std var softmax log_softmax norm requires_grad set_requires_grad normal uniform")
-# Op -> the position and name of the operand that holds positions or class numbers.
-_INDEXED_BY = {
-    "embedding": (0, "input"),
-    "one_hot": (0, "tensor"),
-    "cross_entropy": (1, "target"),
-    "nll_loss": (1, "target"),
-    "gather": (2, "index"),
-    "scatter": (2, "index"),
-    "scatter_add": (2, "index"),
-    "index_select": (2, "index"),
-}
+# The arguments that hold positions or class numbers.
+_INDICES = ("index", "indices")
+
+
+def not_a_tensor(case: Case) -> Diagnosis | None:
+    """Several results, such as an LSTM's, handed on whole to what takes one tensor."""
+    given = case.arg("input") if case.node.func else next(iter(case.node.args), None)
+    if not isinstance(given, (tuple, list)) or not isinstance(
+        case.failure.error, (TypeError, AttributeError)
+    ):
+        return None
+    if not (parts := leaves(given, Value)):
+        return None
+    maker, kind = case.maker(parts[0]), "list" if isinstance(given, list) else "tuple"
+    while (
+        maker is not None
+        and maker.scope
+        and len(maker.outputs) < 2
+        and is_a(maker, Family.RESHAPE | Family.MOVE)
+    ):
+        maker = case.maker(maker.inputs[0])
+    if maker is None or len(maker.outputs) < 2:
+        advice = "Pick one of them, or join them with `torch.stack` or `torch.cat`."
+        clues = made_here(case, parts[0], "is the first of them")
+    else:
+        advice = "Take the part that you need: `[0]` is the first."
+        if is_a(maker, Family.RECURRENT | Family.ATTENTION):
+            advice = f"Unpack it, as in `output, _ = ...`. The output, of shape {case.text(parts[0])}, comes first."
+        clues = [Clue(maker.site, f"{maker.op} returns a tuple, not one tensor")]
+    return Diagnosis(f"takes one tensor, but got a {kind}", advice, clues, ())
 
 
 def device(case: Case) -> Diagnosis | None:
     # A single number on the CPU goes with any device, and so do indices.
     placed = [v for v in case.operands if case.shape(v) or case.device(v).type != "cpu"]
     other = next((v for v in placed if case.device(v) != case.device(placed[0])), None)
-    if other is None or case.op in ("to", "copy", "type_as"):
+    if other is None or case.is_a(Family.CAST) or case.op == "copy":
         return None
-    if case.op in ("getitem", "setitem") and case.device(other).type == "cpu":
+    if case.is_a(Family.INDEX) and case.device(other).type == "cpu":
         return None
     pair = sorted((placed[0], other), key=lambda value: case.device(value).type != "cpu")
     clues = [
@@ -65,24 +75,26 @@ def dtype(case: Case) -> Diagnosis | None:
         return None
     first = case.operands[0]
     if (index := _index_of(case)) is not None and not _can_index(case, index):
-        what = "class numbers" if case.op in ("cross_entropy", "nll_loss", "one_hot") else "indices"
+        what = "class numbers" if case.is_a(Family.CLASS_LOSS) or case.op == "one_hot" else "indices"
         return _wrong_dtype(case, index, f"needs {what} as int64", ".long()")
-    mask = case.tensor_arg(*{"masked_fill": (1, "mask")}.get(case.op, (0, "condition")))
-    if case.op in ("masked_fill", "where") and mask and case.dtype(mask) is not torch.bool:
+    mask = case.tensor_arg("mask") or case.tensor_arg("condition")
+    if mask and case.dtype(mask) is not torch.bool:
         return _wrong_dtype(case, mask, "needs a mask of bools", ".bool()")
     whole = [value for value in case.operands if not _is_float(case.dtype(value))]
-    if case.op in _FLOATS_ONLY and first in whole:
+    if case.is_a(Family.FLOATS_ONLY) and first in whole:
         return _wrong_dtype(case, first, "needs floats", ".float()")
-    if case.op in ("cross_entropy", "nll_loss") and first in whole:
+    if case.is_a(Family.CLASS_LOSS) and first in whole:
         return _wrong_dtype(case, first, "needs scores as floats", None)
     if case.op.startswith("binary_cross_entropy") and whole:
         return _wrong_dtype(case, whole[0], "needs floats", ".float()")
-    fractions = case.op == "div" or len(whole) < len(case.operands) or isinstance(case.arg(1, "other"), float)
-    if case.node.writes and case.op in ("add", "sub", "mul", "div") and first in whole and fractions:
+    fractions = case.op == "div" or len(whole) < len(case.operands) or isinstance(case.arg("other"), float)
+    if case.node.writes and facts(case.node).symbol and first in whole and fractions:
         return _wrong_dtype(case, first, "cannot store floats in place", ".float()")
-    if case.op in _ONE_DTYPE and not case.node.ambient.autocast:
+    if case.is_a(Family.ONE_DTYPE) and not case.node.ambient.autocast:
         # Masks and lengths are allowed to differ.
-        counted = case.operands[:1] + [v for v in case.operands[1:] if v not in whole or case.op in PRODUCTS]
+        counted = case.operands[:1] + [
+            v for v in case.operands[1:] if v not in whole or case.is_a(Family.PRODUCT)
+        ]
         if other := next((v for v in counted if case.dtype(v) != case.dtype(first)), None):
             return mixed(case, first, other)
     return None
@@ -120,32 +132,33 @@ def _is_float(kind: torch.dtype) -> bool:
 
 
 def _index_of(case: Case) -> Value | None:
-    if case.op in ("getitem", "setitem"):
+    if case.is_a(Family.INDEX):
         return next((item for item in _subscripts(case) if isinstance(item, Value) and item.dtype), None)
-    if case.op == "embedding" and case.node.func is torch.embedding:
-        return case.tensor_arg(1, "indices")
-    return case.tensor_arg(*_INDEXED_BY[case.op]) if case.op in _INDEXED_BY else None
+    if case.is_a(Family.CLASS_LOSS):
+        return case.tensor_arg("target")
+    named = next(filter(None, map(case.tensor_arg, _INDICES)), None)
+    return named or (case.tensor_arg("input") if case.op in ("embedding", "one_hot") else None)
 
 
 def _can_index(case: Case, index: Value) -> bool:
     kind = case.dtype(index)
-    if case.op in ("cross_entropy", "nll_loss"):
+    if case.is_a(Family.CLASS_LOSS):
         probabilities = case.op == "cross_entropy" and case.shape(index) == case.shape(case.operands[0])
         return probabilities or kind in (torch.int64, torch.uint8)
-    if case.op in ("getitem", "setitem"):
+    if case.is_a(Family.INDEX):
         return not _is_float(kind)
     return kind is torch.int64 or (kind is torch.int32 and case.op != "one_hot")
 
 
 def _subscripts(case: Case) -> tuple[Any, ...]:
-    subscript = case.node.args[1]
+    subscript = case.arg("index")
     return subscript if isinstance(subscript, tuple) else (subscript,)
 
 
 def _indexed(case: Case) -> Iterator[tuple[Any, Value, int]]:
     """(index, table, dimension) for each index of the op."""
     index, table = _index_of(case), case.operands[0]
-    if case.op in ("getitem", "setitem"):
+    if case.is_a(Family.INDEX):
         dim = 0
         for item in _subscripts(case):
             if item is Ellipsis:
@@ -156,15 +169,15 @@ def _indexed(case: Case) -> Iterator[tuple[Any, Value, int]]:
                 dim += len(item.shape) if is_mask else 1
     elif index is not None and case.op == "embedding":
         yield index, next(value for value in case.operands if value is not index), 0
-    elif index is not None and case.op in ("cross_entropy", "nll_loss"):
+    elif index is not None and case.is_a(Family.CLASS_LOSS):
         if not _is_float(case.dtype(index)):
             yield index, table, min(1, len(case.shape(table)) - 1)
     elif index is not None and case.op != "one_hot":
-        yield index, table, case.arg(1, "dim")
+        yield index, table, case.arg("dim")
 
 
 def index_range(case: Case) -> Diagnosis | None:
-    classes = case.arg(1, "num_classes", -1) if case.op == "one_hot" else -1
+    classes = case.arg("num_classes", -1)
     if classes > 0 and (found := _outside(case, case.operands[0], 0, classes)):
         advice = f"With {classes} classes, the numbers run from 0 to {classes - 1}."
         return Diagnosis(f"got class {found}", advice, _numbers_from(case, case.operands[0]))
@@ -181,7 +194,7 @@ def index_range(case: Case) -> Diagnosis | None:
                 clues = size_clues(case, (index, at), (table, dim + at))
                 return Diagnosis(problem, "A mask must have the sizes that it selects from.", clues)
         elif isinstance(size, int):
-            lowest = -size if case.op in ("getitem", "setitem") else 0
+            lowest = -size if case.is_a(Family.INDEX) else 0
             if found := _outside(case, index, lowest, size):
                 return _out_of_range(case, index, table, dim, found)
     return None
@@ -191,7 +204,7 @@ def _out_of_range(case: Case, index: Any, table: Value, dim: int, found: str) ->
     size: Any = case.shape(table)[dim]
     sized, numbers = size_clues(case, (table, dim)), _numbers_from(case, index)
     clues = [*sized[:1], *numbers, *sized[1:]]
-    if case.op in ("cross_entropy", "nll_loss"):
+    if case.is_a(Family.CLASS_LOSS):
         advice = (
             f"Classes run from 0 to {size - 1}. Renumber the labels, or give the last layer more outputs."
         )
@@ -214,8 +227,8 @@ def _outside(case: Case, index: Any, lowest: int, size: int) -> str | None:
     if not isinstance(index, Value) or (tensor := case.real(index)) is None or tensor.is_meta:
         return None
     bad = (tensor < lowest) | (tensor >= size)
-    if case.op in ("cross_entropy", "nll_loss"):
-        bad &= tensor != case.node.kwargs.get("ignore_index", -100)
+    if case.is_a(Family.CLASS_LOSS):
+        bad &= tensor != case.arg("ignore_index")
     return _first(case, index, bad)
 
 
@@ -237,7 +250,7 @@ def _numbers_from(case: Case, index: Any) -> list[Clue]:
         return not _is_float(case.dtype(value))
 
     whole = list(filter(is_whole, case.upstream([index], is_whole)))
-    sums = [v for v in whole if (node := case.maker(v)) and plain(node) in ("add", "sub", "mul", "setitem")]
+    sums = [v for v in whole if (node := case.maker(v)) and (facts(node).symbol or node.writes)]
     start = case.entry(index, lambda value: value in whole)
     return [
         *(Clue(value.site, "the numbers are changed here", obvious=True) for value in sums[:1]),
@@ -250,17 +263,24 @@ def probabilities(case: Case) -> Diagnosis | None:
         tensor = case.real(value)
         if tensor is not None and (found := _first(case, value, ~((tensor >= 0) & (tensor <= 1)))):
             advice = "For raw scores use `binary_cross_entropy_with_logits`, or `nn.BCEWithLogitsLoss`."
+            clues = made_here(case, value, "is made here")
             if value is not case.operands[0]:
                 advice = "Targets must be 0 or 1, or in between."
             elif tensor.isnan().any():
                 advice = f"`%why {value.name or 'NAME'}` finds where the NaN was born."
-            problem = f"needs numbers from 0 to 1, but got {found}"
-            return Diagnosis(problem, advice, made_here(case, value, "is made here"))
+            else:
+                clues = [*constructor_clues(case.node, "this loss takes probabilities"), *clues]
+            return Diagnosis(f"needs numbers from 0 to 1, but got {found}", advice, clues)
     return None
 
 
 def leaf_in_place(case: Case) -> Diagnosis | None:
-    if not case.node.writes or not case.node.ambient.grad or case.op.endswith(("requires_grad", "_norm")):
+    if (
+        not case.node.writes
+        or not case.node.ambient.grad
+        or case.is_a(Family.NORM)
+        or case.op.endswith("requires_grad")
+    ):
         return None
     leaf = case.entry(case.operands[0], _same(case.operands[0], "memory"))
     if not (leaf.requires_grad and leaf.is_weight):

@@ -12,7 +12,7 @@ from nbkit.explain.history import History, is_from_outside
 from nbkit.explain.story import Clue
 from nbkit.explain.unrecorded import assignment_clues
 from nbkit.graph.node import Value, shape_text
-from nbkit.graph.ops import argument, plain
+from nbkit.graph.ops import Family, arguments, is_a, plain
 from nbkit.observe.trace import Failure
 
 
@@ -34,11 +34,14 @@ class Case(History):
         self.op = plain(failure.node)
         self.operands = failure.node.tensors
 
-    def arg(self, position: int, name: str, default: Any = None) -> Any:
-        return argument(self.node.args, self.node.kwargs, position, name, default)
+    def is_a(self, family: Family) -> bool:
+        return is_a(self.node, family)
 
-    def tensor_arg(self, position: int, name: str) -> Value | None:
-        found = self.arg(position, name)
+    def arg(self, name: str, default: Any = None) -> Any:
+        return arguments(self.node).get(name, default)
+
+    def tensor_arg(self, name: str) -> Value | None:
+        found = self.arg(name)
         return found if isinstance(found, Value) and found.dtype is not None else None
 
     def real(self, value: Value) -> torch.Tensor | None:

@@ -1,0 +1,1 @@
+"""The mistakes that raise nothing. `explain.mistakes` lists the checks, and runs them."""

@@ -1,0 +1,223 @@
+"""Gradients that are zero, vanish or explode. The vital signs say that it is so, and a trial says where."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from statistics import median
+
+from nbkit.explain.findings.course import Course
+from nbkit.explain.findings.inquiry import Inquiry
+from nbkit.explain.findings.probe import Unchecked
+from nbkit.explain.findings.scale import unscaled_input
+from nbkit.explain.history import History, title
+from nbkit.explain.origins import summary
+from nbkit.explain.story import Clue, Story
+from nbkit.explain.unrecorded import op_clues
+from nbkit.graph.node import Node, Value
+from nbkit.graph.ops import Family, is_a, plain
+from nbkit.observe.trace import Trace
+
+# The first layer's gradient against the last one's.
+_VANISHED, _EXPLODED = 1e-4, 1e3
+_HUGE = 1e6
+_MOSTLY = 0.9
+
+
+def all_zero(inquiry: Inquiry, course: Course) -> Story | None:
+    """Layers whose gradient was exactly zero at each of the last readings."""
+    readings, history = course.vitals.readings[-3:], course.history
+    if len(readings) < 3 or course.update is None or not course.vitals.last_loss:
+        return None
+    layers = readings[-1].layers
+    zero = [
+        name for name in layers if all(name in r.layers and not r.layers[name].gradient for r in readings)
+    ]
+    if not zero or course.end < 1e-3 * course.start or (course.chance and course.has_learned):
+        return None
+    found = None
+    with contextlib.suppress(Unchecked):
+        trace = inquiry.probe(course.loss, history=history).gradients(course.loss)
+        found = _where_it_stops(
+            course, trace, {course.weights[name] for name in zero if name in course.weights}
+        )
+    # An expert that no sample is sent to has no gradient either.
+    if found is None and len(zero) < len(layers):
+        return None
+    since = course.vitals.readings[-1].step
+    for reading in reversed(course.vitals.readings):
+        if any(name in reading.layers and reading.layers[name].gradient for name in zero):
+            break
+        since = reading.step
+    which = "every gradient is" if len(zero) == len(layers) else f"the gradient of `{zero[0]}` is"
+    more = f" So are those of {len(zero) - 1} more layers." if 1 < len(zero) < len(layers) else ""
+    evidence = (
+        f"It has been so {f'since step {since:,}' if since else 'from the first step'}, so nothing is "
+        f"learned there.{more}"
+    )
+    clues, advice = found or (
+        [],
+        "Look for an op between the weights and the loss that is flat, such as a ReLU.",
+    )
+    if unscaled := unscaled_input(history, [course.loss]):
+        clues, advice = [*clues[:1], *unscaled.clues], unscaled.advice
+    headline = f"Likely mistake: {which} zero"
+    return Story(
+        headline, course.backward, clues=clues, closing=[evidence, advice], mark="gradients are zero"
+    )
+
+
+def _where_it_stops(course: Course, trace: Trace, weights: set[Value]) -> tuple[list[Clue], str] | None:
+    """The op nearest to the loss that gets a gradient, and passes zeros on toward these weights."""
+    history = course.history
+    for value in history.upstream([course.loss], lambda value: value.requires_grad):
+        node, arriving = history.maker(value), trace.gradient(value)
+        if node is None or arriving is None or not arriving.any():
+            continue
+        for operand in node.tensors:
+            passed = trace.gradient(operand)
+            if (
+                passed is not None
+                and not passed.any()
+                and not weights.isdisjoint(history.upstream([operand]))
+            ):
+                return _stopper(course, node, operand, trace)
+    return None
+
+
+def _stopper(course: Course, node: Node, operand: Value, trace: Trace) -> tuple[list[Clue], str] | None:
+    history, held = course.history, trace.tensor(operand)
+    given = "" if held is None else f": its input is {summary(held)}"
+    clues = op_clues(node, f"{plain(node)} passes no gradient back{given}")
+    if is_a(node, Family.FLAT):
+        return (
+            clues,
+            f"`{node.op}` is flat almost everywhere. Train on the smooth value, and use it only afterwards.",
+        )
+    if is_a(node, Family.SOFTMAX) and 1 in (node.shape or ()):
+        return (
+            clues,
+            "The softmax of a single number is always 1. Use `sigmoid` for one output, or another `dim`.",
+        )
+    if is_a(node, Family.ACTIVATION | Family.SOFTMAX) or plain(node) == "clamp":
+        if not _has_layer_after(history, node):
+            return (
+                clues,
+                f"{title(node)} is flat for these inputs. Remove it: the last layer needs no activation here.",
+            )
+        return clues, (
+            f"{title(node)} is flat for these inputs, so its units are dead. Lower the learning rate and make "
+            "the model again, or use `LeakyReLU`, which is flat nowhere."
+        )
+    others = [(value, trace.tensor(value)) for value in node.tensors if value is not operand]
+    behind = [v for value, t in others if t is not None and not t.any() for v in history.upstream([value])]
+    if weight := next((v for v in behind if v.is_weight and v.requires_grad and len(v.shape) > 1), None):
+        clues = [
+            Clue(c.site, f"{history.code(weight)} starts as all zeros") for c in course.initialised(weight)
+        ]
+        return (
+            clues,
+            "A gradient that goes through zeros becomes zero. Start the weights at small random numbers.",
+        )
+    # A term of the loss that is multiplied by zero is switched off on purpose.
+    return None
+
+
+def _has_layer_after(history: History, node: Node) -> bool:
+    later = history.downstream(node.outputs)
+    return any(value.is_weight and value.requires_grad for user in later for value in user.inputs)
+
+
+def stuck_layer(course: Course) -> str:
+    """A sentence on the layer whose units are nearly all dead or saturated, if there is one."""
+    for name, signs in course.vitals.readings[-1].layers.items():
+        if signs.stuck is not None and signs.stuck > _MOSTLY and signs.activation:
+            return (
+                f"{signs.stuck:.0%} of the {signs.activation} units after `{name}` are "
+                f"{stuck_word(signs.activation)}."
+            )
+    return ""
+
+
+def stuck_word(activation: str) -> str:
+    return "dead" if activation.startswith("relu") else "saturated"
+
+
+def uneven(inquiry: Inquiry, course: Course) -> Story | None:
+    """Gradients that shrink or grow on their way back, in a run that does not learn."""
+    readings = course.vitals.readings[1:]
+    if course.vitals.steps < 10 or course.has_learned or not course.has_level or not readings:
+        return None
+    names = [
+        name for name in readings[-1].layers if name in course.weights and len(course.weights[name].shape) > 1
+    ]
+    if not names or any(name not in reading.layers for reading in readings for name in names):
+        return None
+    first, last = (
+        median(reading.layers[name].gradient for reading in readings) for name in (names[0], names[-1])
+    )
+    if not (first > 0 and last > 0):
+        return None
+    vanishes = first < _VANISHED * last
+    if not vanishes and first < _EXPLODED * last and first < _HUGE:
+        return None
+    evidence = (
+        f"The gradient's norm is {last:.2g} at the last layer, `{names[-1]}`, and {first:.2g} at the "
+        f"first, `{names[0]}`."
+    )
+    evidence = evidence if len(names) > 1 else f"The norm of the gradient of `{names[0]}` is {first:.2g}."
+    clues: list[Clue] = []
+    advice = "Use fewer layers, a `LayerNorm` between them, or residual connections."
+    with contextlib.suppress(Unchecked):
+        trace = inquiry.probe(course.loss, history=course.history).gradients(course.loss)
+        if found := _where_it_changes(course, trace, vanishes):
+            node, count, factor = found
+            times = f"each of {count} such ops" if count > 1 else "it"
+            clues = op_clues(
+                node,
+                f"it begins at this {plain(node)}: {times} multiplies the gradient by about {factor:.2g}",
+            )
+            if is_a(node, Family.ACTIVATION) and vanishes:
+                advice = (
+                    f"The slope of {plain(node)} is small. Use `ReLU` between the layers, and start them "
+                    "with `nn.init.kaiming_normal_`."
+                )
+            elif weight := next((value for value in node.tensors if value.is_weight), None):
+                clues[1:] = course.initialised(weight)
+                size = "small" if vanishes else "large"
+                advice = (
+                    f"The weights are too {size} for so many layers. Start them with "
+                    "`nn.init.kaiming_normal_`, or add a `LayerNorm` between them."
+                )
+    if unscaled := unscaled_input(course.history, [course.loss]):
+        clues, advice = [*unscaled.clues, *clues], unscaled.advice
+    what = "vanish" if vanishes else "explode"
+    headline = f"Likely mistake: the gradients {what} on their way back"
+    progress = f"The loss went from {course.start:.3g} to {course.end:.3g}."
+    return Story(
+        headline,
+        course.backward,
+        clues=clues,
+        closing=[f"{evidence} {progress}", advice],
+        mark=f"gradients {what}",
+    )
+
+
+def _where_it_changes(course: Course, trace: Trace, shrinks: bool) -> tuple[Node, int, float] | None:
+    """The kind of op that does most of it: its node nearest to the loss, how many, and their usual factor."""
+    history = course.history
+    by_op: dict[str, list[tuple[Node, float]]] = defaultdict(list)
+    for value in history.upstream([course.loss], lambda value: value.requires_grad):
+        node, arriving = history.maker(value), trace.gradient(value)
+        if node is None or arriving is None or not value.shape:
+            continue
+        passed = [trace.gradient(operand) for operand in node.tensors if not operand.is_weight]
+        norms = [gradient.double().norm().item() for gradient in (arriving, *passed) if gradient is not None]
+        if len(norms) > 1 and all(0 < norm < math.inf for norm in norms):
+            by_op[plain(node)].append((node, math.log(max(norms[1:]) / norms[0])))
+    sign = -1 if shrinks else 1
+    worst = max(by_op.values(), key=lambda found: sign * sum(change for _, change in found), default=None)
+    if worst is None:
+        return None
+    return worst[0][0], len(worst), math.exp(median(change for _, change in worst))

@@ -1,0 +1,62 @@
+"""All that the checks of one report have to go on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from nbkit.explain.findings.course import Course
+from nbkit.explain.findings.probe import Clock, Probe, Unchecked
+from nbkit.explain.history import History
+from nbkit.graph.node import Value
+from nbkit.graph.program import Program
+from nbkit.observe.monitor import Monitor
+from nbkit.observe.trace import Trace
+
+
+class Inquiry(History):
+    """A history, with the vital signs of its trainings and the time for some trials."""
+
+    def __init__(self, program: Program, trace: Trace, monitors: Sequence[Monitor] = ()) -> None:
+        super().__init__(program, trace)
+        self._monitors = [
+            m for m in monitors if m.vitals.steps and not (m.site.run.replaced and not m.program())
+        ]
+        self._clock = Clock()
+        # What is worth knowing, but is no likely mistake.
+        self.remarks: list[str] = []
+
+    @cached_property
+    def courses(self) -> list[Course]:
+        """The latest training. There are several if one loop takes turns between losses, as a GAN's does."""
+        # One backward pass after a training, to look at a gradient, is no new training.
+        loops = [monitor for monitor in self._monitors if monitor.vitals.steps > 1] or self._monitors
+        trained = [monitor for monitor in loops if any(r.moved for r in monitor.vitals.readings)]
+        if not loops:
+            return []
+        latest = loops[-1]
+        if trained and latest not in trained and not latest.memories.isdisjoint(trained[-1].memories):
+            # Nor is an attack on the trained model, or a saliency map.
+            latest = latest if latest.memories <= trained[-1].memories else trained[-1]
+        together = [m for m in loops if m is latest or (m.active > latest.began and m.began < latest.active)]
+        return [Course(self._history_of(monitor), monitor.site, monitor.vitals) for monitor in together]
+
+    def _history_of(self, monitor: Monitor) -> History:
+        replayed = monitor.program()
+        return self if replayed is None else History(replayed, self.trace)
+
+    def probe(self, *roots: Value, history: History | None = None) -> Probe:
+        return Probe(history or self, roots, self._clock)
+
+    def contents(self, *values: Value) -> list[torch.Tensor]:
+        """What some values held: as they were kept, or else from a trial."""
+        kept = [self.trace.tensor(value) for value in values]
+        if missing := [value for value, tensor in zip(values, kept) if tensor is None]:
+            trace = self.probe(*missing).values(missing)
+            kept = [trace.tensor(value) if tensor is None else tensor for value, tensor in zip(values, kept)]
+        tensors = [tensor.detach() for tensor in kept if tensor is not None]
+        if len(tensors) < len(values):
+            raise Unchecked("the model's results are too large to keep")
+        return tensors

@@ -1,0 +1,216 @@
+"""Masks that do not mask: attention still gives weight to what they were meant to hide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from nbkit.explain.failures.case import made_here
+from nbkit.explain.findings.inquiry import Inquiry
+from nbkit.explain.history import History, title
+from nbkit.explain.story import Clue, Story, row_of
+from nbkit.graph.node import Node, Value
+from nbkit.graph.ops import Family, arguments, is_a, plain
+
+_STEPS = 8
+_LINES = 4
+# The share of the attention below which a position counts as hidden.
+_HIDDEN = 1e-4
+
+
+def find(inquiry: Inquiry) -> Iterator[Story]:
+    for node in _last_of_each_line(inquiry.program.nodes):
+        if story := _of_layer(inquiry, node) if is_a(node, Family.ATTENTION) else _by_hand(inquiry, node):
+            yield story
+
+
+def causal_length(inquiry: Inquiry, nodes: Iterable[Node]) -> int | None:
+    """The length of the sequences, if some attention among these nodes has a triangular mask."""
+    for node in _last_of_each_line(nodes):
+        if _true_keeps(node) and arguments(node).get("is_causal"):
+            length = node.inputs[0].shape[-2]
+            return length if isinstance(length, int) else None
+        found = (
+            _layer_masks(node)
+            if is_a(node, Family.ATTENTION)
+            else [mask for mask, _ in _masks_before(inquiry, node)]
+        )
+        for tensor in inquiry.contents(*found):
+            if (marked := _two_kinds(tensor)) is not None and _is_triangle(marked):
+                return marked.shape[-1]
+    return None
+
+
+def _true_keeps(node: Node) -> bool:
+    """Torch's function and its layers read a mask of bools in opposite ways."""
+    return plain(node) == "scaled_dot_product_attention"
+
+
+def _last_of_each_line(nodes: Iterable[Node]) -> list[Node]:
+    attending = (n for n in nodes if (is_a(n, Family.ATTENTION) or plain(n) == "softmax") and n.outputs)
+    return list({node.source: node for node in attending if not node.deferred}.values())[-_LINES:]
+
+
+def _layer_masks(node: Node) -> list[Value]:
+    given = (arguments(node).get(name) for name in ("attn_mask", "key_padding_mask"))
+    return [mask for mask in given if isinstance(mask, Value) and not mask.requires_grad]
+
+
+def _of_layer(inquiry: Inquiry, node: Node) -> Story | None:
+    """Torch's attention adds a mask of floats to the scores, so ones and zeros hide nothing."""
+    for mask in _layer_masks(node):
+        (tensor,) = inquiry.contents(mask)
+        if (marked := _two_kinds(tensor)) is None or not _is_ordered(marked):
+            continue
+        keeps = _true_keeps(node)
+        if tensor.is_floating_point() and (gap := (tensor.max() - tensor.min()).item()) <= 1:
+            low, high = tensor.min().item(), tensor.max().item()
+            evidence = (
+                f"{inquiry.code(mask)} holds {low:g} and {high:g}, and a mask of floats is added to the scores. "
+                f"That changes a position's weight by a factor of {torch.tensor(gap).exp():.2g}, and hides none."
+            )
+            meaning = "may be seen" if keeps else "must be hidden"
+            advice = f"Pass a mask of bools that is True for what {meaning}"
+            if _is_triangle(marked):
+                advice += f": `{inquiry.name(mask)} == {low if _future(marked) == keeps else high:g}`"
+            return _story(inquiry, node, mask, [], evidence, f"{advice}.")
+        seen = marked if keeps or tensor.is_floating_point() else ~marked
+        if _is_triangle(seen) and _future(seen):
+            return _inverted(inquiry, node, mask)
+    return None
+
+
+def _by_hand(inquiry: Inquiry, softmax: Node) -> Story | None:
+    chain = _to_product(inquiry, softmax)
+    if not chain:
+        return None
+    dim = arguments(softmax).get("dim") or -1
+    after = [(mask, node) for node in chain[1:] for mask in _masks_of(node)]
+    for mask, node in [*_masks_before(inquiry, softmax), *after]:
+        marked = _two_kinds(*inquiry.contents(mask))
+        if marked is None or not _is_ordered(marked) or dim not in (-1, len(softmax.shape or ()) - 1):
+            continue
+        (weights,) = inquiry.contents([n for n in chain if not is_a(n, Family.DROPOUT)][-1].outputs[0])
+        marked = marked.expand(weights.shape)
+        # A row that is all of one kind says nothing.
+        rows = marked.any(dim=-1) & ~marked.all(dim=-1)
+        shares = [(weights.float() * kind).sum(dim=-1)[rows] for kind in (marked, ~marked)]
+        leak = torch.minimum(*shares).median().item()
+        if leak > _HIDDEN:
+            evidence = (
+                f"In a typical row, the positions on either side of the mask get at least {leak:.0%} of "
+                "the attention."
+            )
+            if leak < 0.01:
+                evidence = "In a typical row, the positions on both sides of the mask get attention."
+            advice = (
+                "A score of 0 is an ordinary score. Hide a position with "
+                '`scores = scores.masked_fill(hidden, float("-inf"))`.'
+            )
+            if not inquiry.users.get(node.outputs[0]):
+                advice = (
+                    f"`{node.op}` returns a new tensor, and that is thrown away. Assign it to the scores."
+                )
+            return _story(
+                inquiry, node, mask, [Clue(softmax.site, "these weights show it", True)], evidence, advice
+            )
+        seen = marked if shares[0].median() > shares[1].median() else ~marked
+        if _is_triangle(marked) and _future(seen):
+            return _inverted(inquiry, node, mask)
+        if (mask, node) in after and _is_triangle(marked) and (total := sum(shares).median().item()) < 0.9:
+            evidence = (
+                f"It comes after the softmax, so a typical row adds up to {total:.2g}, and still depends "
+                "on what is hidden."
+            )
+            advice = 'Mask the scores before the softmax, with `scores.masked_fill(hidden, float("-inf"))`.'
+            return _story(inquiry, node, mask, [], evidence, advice)
+    return None
+
+
+def _keeps_shape(node: Node) -> bool:
+    return is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT) or plain(node) == "masked_fill"
+
+
+def _to_product(history: History, softmax: Node) -> list[Node]:
+    """The softmax and the ops after it, if its result goes on to weigh some values."""
+    chain = [softmax]
+    for _ in range(_STEPS):
+        users = [user for user in history.users.get(chain[-1].outputs[0], ()) if user.outputs]
+        if any(is_a(user, Family.PRODUCT) and not any(v.is_weight for v in user.inputs) for user in users):
+            return chain
+        following = [user for user in users if _keeps_shape(user) and user.shape == softmax.shape]
+        if not following:
+            unsqueezed = [user.outputs[0] for user in users if is_a(user, Family.RESHAPE)]
+            later = [user for value in unsqueezed for user in history.users.get(value, ())]
+            return chain if any(is_a(user, Family.PRODUCT) or plain(user) == "mul" for user in later) else []
+        chain.append(following[0])
+    return []
+
+
+def _masks_before(history: History, softmax: Node) -> list[tuple[Value, Node]]:
+    """The tensors that were applied to the scores on their way into a softmax, each with its op."""
+    found: list[tuple[Value, Node]] = []
+    scores = softmax.inputs[0]
+    for _ in range(_STEPS):
+        for user in history.users.get(scores, ()):
+            if (
+                plain(user) == "masked_fill"
+                and user.outputs
+                and not (user.name or history.users.get(user.outputs[0]))
+            ):
+                found += [(mask, user) for mask in _masks_of(user)]
+        node = history.maker(scores)
+        if node is None or not _keeps_shape(node) or (earlier := _scores_of(node)) is None:
+            break
+        found += [(mask, node) for mask in _masks_of(node)]
+        scores = earlier
+    return found
+
+
+def _scores_of(node: Node) -> Value | None:
+    floats = [v for v in node.tensors if v.shape == node.shape and v.dtype and v.dtype.is_floating_point]
+    return max(floats, key=lambda value: value.requires_grad, default=None)
+
+
+def _masks_of(node: Node) -> list[Value]:
+    others = [value for value in node.tensors if value is not _scores_of(node) and not value.requires_grad]
+    return [value for value in others if value.shape and value.shape[-1] != 1]
+
+
+def _two_kinds(mask: torch.Tensor) -> torch.Tensor | None:
+    """Where it has the larger of its two values; None unless it has exactly two."""
+    if not mask.dim() or mask.shape[-1] < 3 or len(kinds := mask.unique()) != 2:
+        return None
+    return mask == kinds[1]
+
+
+def _is_ordered(marked: torch.Tensor) -> bool:
+    """Padding and causal masks change only once along a row. A graph's edges, used as a bias, do not."""
+    return bool(((marked[..., 1:] != marked[..., :-1]).sum(dim=-1) <= 1).all())
+
+
+def _is_triangle(marked: torch.Tensor) -> bool:
+    if marked.dim() < 2 or marked.shape[-1] != marked.shape[-2]:
+        return False
+    above = torch.ones_like(marked).triu(1)
+    return torch.equal(marked, above) or torch.equal(marked, ~above)
+
+
+def _future(seen: torch.Tensor) -> bool:
+    """Whether a triangle is the part above the diagonal."""
+    return bool(seen[..., 0, -1].all())
+
+
+def _inverted(history: History, node: Node, mask: Value) -> Story:
+    evidence = "It is the wrong way round: each position sees only its future, and not even itself."
+    return _story(history, node, mask, [], evidence, "Invert it. For a mask of bools, `~` does that.")
+
+
+def _story(history: History, node: Node, mask: Value, clues: list[Clue], evidence: str, advice: str) -> Story:
+    start = history.entry(mask, lambda value: value.shape[-1:] == mask.shape[-1:] and not value.requires_grad)
+    made = [Clue(clue.site, "the mask begins here") for clue in made_here(history, start, "")]
+    headline = f"Likely mistake in {title(node)}: the mask does not hide what it should"
+    return Story(
+        headline, node, [row_of(history, mask)], [*made, *clues], [evidence, advice], mark="does not mask"
+    )

@@ -1,0 +1,66 @@
+"""Inputs that are too large for weights as torch initialises them: a cause behind many symptoms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbkit.explain.failures.case import made_here
+from nbkit.explain.history import History, only_rearranges
+from nbkit.explain.story import Clue
+from nbkit.graph.node import Value
+from nbkit.graph.ops import Family, is_a, plain
+from nbkit.observe.evidence import readable
+
+# A root mean square. Standardised data has 1, and pixels from 0 to 255 have about 100.
+_LARGE = 15.0
+
+
+class Unscaled(NamedTuple):
+    clues: list[Clue]
+    advice: str
+
+
+def unscaled_input(history: History, results: Sequence[Value]) -> Unscaled | None:
+    """The data behind some results that meets a weight, if its numbers are large."""
+    for value in history.upstream(results, lambda value: value.requires_grad):
+        node = history.maker(value)
+        weighs = node and (
+            is_a(node, Family.PRODUCT | Family.CONVOLUTION | Family.RECURRENT) or plain(node) == "mul"
+        )
+        if node is None or not weighs or not any(_is_trained(history, v) for v in node.tensors):
+            continue
+        for operand in node.tensors:
+            if not (operand.requires_grad or operand.is_weight) and (found := _judge(history, operand)):
+                return found
+    return None
+
+
+def _is_trained(history: History, value: Value) -> bool:
+    return value.requires_grad and (value.is_weight or value.memory in history.program.state)
+
+
+def _judge(history: History, batch: Value) -> Unscaled | None:
+    trail = [batch]
+    while (node := history.maker(trail[-1])) and only_rearranges(node) and plain(node) != "clone":
+        trail.append(node.inputs[0])
+    held = (history.trace.tensor(value) for value in trail)
+    tensor = next((tensor for tensor in held if tensor is not None and readable(tensor)), None)
+    if tensor is None or not batch.dtype or not batch.dtype.is_floating_point or tensor.numel() < 2:
+        return None
+    numbers = tensor.detach().float()
+    if not numbers.isfinite().all() or numbers.square().mean().sqrt() < _LARGE:
+        return None
+    data = next((value for value in reversed(trail) if value.name), trail[-1])
+    span = f"runs from {numbers.min().item():.4g} to {numbers.max().item():.4g}"
+    name = data.name if data.name and data.name.isidentifier() else "x"
+    how = (
+        f"({name} - {name}.mean(0)) / {name}.std(0)"
+        if len(batch.shape) <= 2
+        else f"({name} - {name}.mean()) / {name}.std()"
+    )
+    return Unscaled(
+        [Clue(clue.site, clue.note) for clue in made_here(history, data, span)],
+        f"The input {history.code(data)} {span}, and the weights and the learning rate expect numbers "
+        f"near 1. Standardise it, as in `{how}`, and make the model again.",
+    )

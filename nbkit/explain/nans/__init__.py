@@ -1,0 +1,1 @@
+"""Reports on NaNs and infinities: where one was born, and why."""
