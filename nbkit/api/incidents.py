@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from nbkit.source.inner import down_to_error
 import warnings
 from collections.abc import Hashable
 
@@ -12,6 +11,7 @@ from nbkit.explain.report import Failed, Incident, NodeError, Report, attach
 from nbkit.graph.errors import Refusal
 from nbkit.observe.trace import Failure
 from nbkit.record.recording import Recording
+from nbkit.source.inner import down_to_error
 
 _KEPT = 8
 
