@@ -196,6 +196,17 @@ def test_an_interrupt_waits_for_the_end_of_the_step(nb):
     assert signal.getsignal(signal.SIGINT) is usual
 
 
+def test_fit_refuses_at_a_guard_or_assumes_it(nb):
+    record(nb, LOOP.replace("scores = net(x)", "scores = net(x / x.abs().max().item())"))
+    with pytest.warns(UserWarning, match="varied"):
+        step = nbkit.get_graph(step=-1)
+    with pytest.raises(nbkit.Refusal, match="No update had been applied"):
+        step.fit(nb["batches"])
+    with pytest.warns(UserWarning, match="went past") as said:
+        assert step.fit(nb["batches"], fetch="loss", assume=True).shape == (4,)
+    assert len(said) == 1
+
+
 def test_a_number_that_varied_is_said_once(nb):
     record(nb, LOOP.replace("(scores, y)", "(scores, y) * (i + 1)"))
     with warnings.catch_warnings(record=True) as said:
@@ -245,7 +256,7 @@ def test_a_carried_value_goes_from_run_to_run_but_not_out_of_a_trial(nb):
 
 
 def test_a_step_leaves_the_flags_as_they_were(nb):
-    record(nb, setup="net.append(nn.BatchNorm1d(3))")
+    record(nb, setup="net.append(nn.BatchNorm1d(3, affine=False))")
     losses, _ = eager(nb, nb["batches"])
     nb["net"].eval()
     assert_close(nbkit.get_graph(step=-1).fit(nb["batches"], fetch="loss"), losses)

@@ -110,6 +110,7 @@ class Graph:
         epochs: int = 1,
         fetch: str | Sequence[str] | None = None,
         workers: int = 1,
+        assume: bool = False,
     ) -> Any:
         """Run on each batch, with a progress bar. Returns what is fetched, stacked, one row a step.
 
@@ -117,7 +118,7 @@ class Graph:
         are processes that share the batches and average their gradients.
         """
         __tracebackhide__ = True
-        return fit(self._replayer, batches, epochs, fetch, workers)
+        return fit(self._replayer, batches, epochs, fetch, workers, assume)
 
     def prune(self, *targets: Target) -> Graph:
         """The graph of what these names or tensors depend on. It reads state as it is when it runs."""

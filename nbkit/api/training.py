@@ -9,6 +9,8 @@ from functools import partial
 from nbkit.api import workspaces
 from nbkit.api.targets import Target, with_targets
 from nbkit.explain.report import Incident, NodeError
+from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Value
 from nbkit.graph.program import Program
 from nbkit.graph.reach import reach
 from nbkit.observe.trace import Stopped, Trace
@@ -39,6 +41,7 @@ def fit(
     epochs: int,
     fetch: str | Sequence[str] | None,
     workers: int,
+    assume: bool,
 ) -> Fetched | list[Fetched] | None:
     __tracebackhide__ = True
     loop.check_arguments(batches, epochs)
@@ -48,15 +51,27 @@ def fit(
     if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"`fetch` is a name, a list of names or None; got a {type(fetch).__name__}.")
     with modes.paused():
-        program, fetched, _ = reach(replayer.program, names)
-        stepper = Stepper(program, fetched, replayer._kind)
+        stepper = Stepper(*_reaching(replayer.program, names), replayer._kind, assume)
         pulse = Pulse(workspaces.recording_of().watch.trainings, replayer.program)
         columns = (
             _alone(stepper, batches, epochs, pulse)
             if workers == 1
-            else _together(stepper, batches, epochs, pulse, workers)
+            else _together(stepper, batches, epochs, pulse, workers, assume)
         )
     return None if fetch is None else columns[0] if isinstance(fetch, str) else columns
+
+
+def _reaching(program: Program, names: Sequence[str]) -> tuple[Program, list[Value]]:
+    for name in names if program.step else ():
+        try:
+            program.locate(name)
+        except Refusal as refusal:
+            if name.isidentifier() and not any(value.name == name for value in program.producer):
+                hint = f"A step leaves logging out, unless it is asked for: `get_graph({name!r}, step=-1)`."
+                refusal.args = (f"{refusal}\n{hint}",)
+            raise
+    program, fetched, _ = reach(program, names)
+    return program, fetched
 
 
 def _alone(stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Pulse) -> list[Fetched]:
@@ -66,17 +81,19 @@ def _alone(stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Puls
         columns = loop.fit(stepper, batches, epochs, pulse)
     except Stopped as stop:
         raise incidents.error_for(stop.failure) from stop.__cause__
+    finally:
+        stepper.assumed.warn(stacklevel=5)
     incidents.replay = stepper.spoiled and Incident(*stepper.spoiled)
     return columns
 
 
 def _together(
-    stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Pulse, workers: int
+    stepper: Stepper, batches: Iterable[object], epochs: int, pulse: Pulse, workers: int, assume: bool
 ) -> list[Fetched]:
     __tracebackhide__ = True
     from nbkit.parallel.leader import Leader
 
-    leader, report = Leader(stepper, workers, pulse, False), None
+    leader, report = Leader(stepper, workers, pulse, assume), None
     try:
         return leader.fit(batches, epochs)
     except NodeError as error:

@@ -24,15 +24,17 @@ def assemble(
     cells: Collection[int] | None = None,
     also: Collection[Value] = (),
     repeated: bool = False,
+    passing: Collection[int] = (),
 ) -> Program:
     """The main program of a recording, or of some of its cells, with the values in `also`.
 
     If a pass of it is to be `repeated`, the guards stay that could only bear on a further pass.
+    The memories in `passing` are no state, because each pass makes them anew.
     """
     nodes = without_replaced(recorded, also, names)
     nodes = _without_idle_guards(_without_unused(nodes, {*names.values(), *also}), names, repeated)
     nodes = _without_unused(nodes, {*names.values(), *also})
-    state = find_state(nodes)
+    state = find_state(nodes).difference(passing)
     first, main, silent = split(nodes, state, also)
     startup = _named(Program(with_inputs(first), state=state, silent=frozenset(silent)), names)
     if cells is not None:

@@ -72,7 +72,7 @@ class Replica:
         self._workers = Workers()
         self.state = state_of(Stepper(program))
         self.stepper = Stepper(
-            averaged(program, self._workers) if dist.is_initialized() else program, fetched
+            averaged(program, self._workers) if dist.is_initialized() else program, fetched, assume=assume
         )
         torch.manual_seed(seed + self.rank)
         for generator in self.state.generators:

@@ -133,12 +133,17 @@ class Recording:
             self._drop_replaced()
 
     def program(
-        self, cells: Collection[int] | None = None, also: Collection[Value] = (), repeated: bool = False
+        self,
+        cells: Collection[int] | None = None,
+        also: Collection[Value] = (),
+        repeated: bool = False,
+        passing: Collection[int] = (),
     ) -> Program:
         self.watch.check()
         nodes = self.followed()
         return self._as_named_now(
-            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated), seal=True
+            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing),
+            seal=True,
         )
 
     def followed(self) -> list[Node]:

@@ -17,6 +17,7 @@ from nbkit.observe.trace import Failure, Recorded, Stopped
 from nbkit.replay import codegen, feeds, guards
 from nbkit.replay.conditions import Conditions
 from nbkit.replay.observing import Observing, Wanted, wanted_by
+from nbkit.replay.resizing import way_to_free
 from nbkit.replay.runnable import check_runnable
 from nbkit.replay.streams import SameDraws
 from nbkit.replay.trial import has_effects, run_and_undo
@@ -121,8 +122,9 @@ class Executable:
                 raise
             node, operands = located
             if isinstance(error, guards.Differs):
+                advice = way_to_free(self.nodes, node, dict(zip(self.fed, tensors)))
                 raise guards.refusal(
-                    self.program, self.nodes_to_run(trial), node, error.args[0], trial
+                    self.program, self.nodes_to_run(trial), node, error.args[0], trial, advice
                 ) from None
             if node.kind is Kind.INPUT:
                 raise Refusal(f"`{node.name}`, used at {node.site.quote()}, is no longer there.") from None

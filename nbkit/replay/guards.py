@@ -87,7 +87,9 @@ def counted(results: Any, count: int) -> Any:
     return results
 
 
-def refusal(program: Program, nodes: Sequence[Node], node: Node, actual: Any, trial: bool) -> Refusal:
+def refusal(
+    program: Program, nodes: Sequence[Node], node: Node, actual: Any, trial: bool, advice: str | None = None
+) -> Refusal:
     subject = _called(node.inputs[0]) if node.inputs else "a tensor"
     if node.guard is None:
         what, change = "size", f"`{node.op}` gave {len(node.result)} tensors when recorded, and now {actual}"
@@ -111,7 +113,7 @@ def refusal(program: Program, nodes: Sequence[Node], node: Node, actual: Any, tr
     inner = node.stack[-1] if node.stack else node.source
     through = f"\n  which called {inner}: {inner.text.strip()}" if inner != node.source else ""
     return Refusal(
-        f"The replay cannot follow {node.site.quote()}{through}\n{change}.\n{_ADVICE[what]}\n"
+        f"The replay cannot follow {node.site.quote()}{through}\n{change}.\n{advice or _ADVICE[what]}\n"
         f"{_applied(program, nodes[: nodes.index(node)], trial)}"
     )
 

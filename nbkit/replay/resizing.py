@@ -16,6 +16,8 @@ _NAMES = ("batch", "length")
 
 def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Tensor]) -> str | None:
     """The line that frees the sizes which differ from the recorded ones. None if no fed size does."""
+    if guard.guard is None or guard.guard.what != "size":
+        return None
     reads = [node for node in nodes if node.guard is not None and node.guard.what == "size"]
     read = {value for node in (guard, *reads) for value in node.inputs}
     names: dict[tuple[int, int], str] = {}
@@ -26,7 +28,7 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         if not changed or read.isdisjoint([value, *descendants(nodes, [value])]):
             continue
         if (found := _as_written(value, nodes)) is None:
-            return "Record again, with a batch of this size among those of the loop."
+            return "Python used that size. Record again, with a batch of this size among those of the loop."
         for change in changed.values():
             names.setdefault(change, dict(enumerate(_NAMES)).get(len(names), f"size{len(names)}"))
         dynamic = ", ".join(f'{dim}: "{names[change]}"' for dim, change in changed.items())
@@ -37,7 +39,7 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         return None
     line = f"{', '.join(dict.fromkeys(places))} = {', '.join(dict.fromkeys(calls))}"
     first = min((frame for frame in frames if frame.file == frames[0].file), key=lambda frame: frame.line)
-    advice = f"Put this before {first}, and record again:\n  {line}"
+    advice = f"Python used that size. To free it, put this before {first}, and record again:\n  {line}"
     if lengths := dict.fromkeys(filter(None, map(_length_read, reads))):
         instead = ", ".join(f"`{operand}.size(0)` for `len({operand})`" for operand in lengths)
         advice += f"\nAlso write {instead}: `len` fixes a size again."

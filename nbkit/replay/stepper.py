@@ -16,6 +16,7 @@ from nbkit.graph.step import Field, LoopStep, Path, uncounted
 from nbkit.observe.observer import Observer
 from nbkit.replay import feeds
 from nbkit.replay.executable import Executable, Results
+from nbkit.replay.guards import Assumed
 from nbkit.replay.initialise import prepared
 from nbkit.replay.sentinel import Sentinel, Spoiled
 
@@ -38,9 +39,16 @@ class Stepper:
     """
 
     def __init__(
-        self, program: Program, fetched: Sequence[Value] = (), kind: type[Executable] = Executable
+        self,
+        program: Program,
+        fetched: Sequence[Value] = (),
+        kind: type[Executable] = Executable,
+        assume: bool = False,
     ) -> None:
         self.program, self.fetched, self._kind = program, fetched, kind
+        # With `assume` it goes past the guards that fail, and this collects them for one warning.
+        self.assumed = Assumed()
+        self._always = (self.assumed,) if assume else ()
         self.step = program.step or _as_step(program)
         # How many batches one step takes. It is more than one with accumulation.
         self.size = self.step.size
@@ -56,7 +64,9 @@ class Stepper:
         batches = [uncounted(batch) for batch in batches]
         key = tuple(map(_layout, batches))
         sentinel, places = self._bound.get(key) or self._bind(key, batches)
-        results = sentinel.run([_tensor(place, batches[place.batch]) for place in places], *observers)
+        results = sentinel.run(
+            [_tensor(place, batches[place.batch]) for place in places], *self._always, *observers
+        )
         self.spoiled = sentinel.spoiled
         return results
 

@@ -229,8 +229,9 @@ class Batches:
         modelled = descendants(kept, weights)
         draws = [value for node in kept if node.random for value in node.outputs]
         drawn = {*draws, *descendants(kept, draws)} - modelled.keys()
-        used = {v for node in kept if not modelled.keys().isdisjoint(node.outputs) for v in node.inputs}
-        values = [v for node in kept for v in node.outputs if v in drawn and v in used and v.name]
+        in_model = {node for node in kept if node.scope or not modelled.keys().isdisjoint(node.outputs)}
+        drawn &= {value for node in in_model for value in node.inputs}
+        values = [v for node in kept if node not in in_model for v in node.outputs if v in drawn and v.name]
         if len({value.name for value in values}) < len(values):
             return []
         values = values or [value for value in inputs if value.name]

@@ -6,6 +6,7 @@ is given, `select` what it has to run, and `numbers` lets it take each size of b
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from nbkit.graph import primitives
@@ -19,7 +20,16 @@ from nbkit.record.loops.batch import Batches
 from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.numbers import Numbers
 from nbkit.record.loops.outside import Outside
-from nbkit.record.loops.passes import Steps, Stretch, Training, differentiates, latest_loops, place_of, ran
+from nbkit.record.loops.passes import (
+    Steps,
+    Stretch,
+    Training,
+    differentiates,
+    latest_loops,
+    place_of,
+    ran,
+    steps_optimizer,
+)
 from nbkit.record.loops.scaler import scaled_steps, skipping
 from nbkit.record.loops.select import Selection, changed_by_hand
 from nbkit.record.recording import Recording
@@ -35,9 +45,12 @@ def step_of(
 ) -> Program:
     """Step `number` of the latest training loop in the recording, or in some of its cells."""
     training = Training(recording.program(cells, repeated=True))
-    for steps in latest_loops(training, recording.handed):
-        if _trains(steps):
-            return _Cut(recording, steps, _chosen(steps, number)).program(find)
+    steps = next(filter(_trains, latest_loops(training, recording.handed)), None)
+    if steps is not None and (passing := _made_in_each_pass(training, steps)):
+        training = Training(recording.program(cells, repeated=True, passing=passing))
+        steps = next(filter(_trains, latest_loops(training, recording.handed)), None)
+    if steps is not None:
+        return _Cut(recording, steps, _chosen(steps, number)).program(find)
     if training.gradients:
         raise Refusal(
             f"The recording has no whole training step: no update follows the backward pass at\n"
@@ -59,6 +72,26 @@ def _trains(steps: Steps) -> bool:
     results = [value for node in step.body if differentiates(node) for value in node.outputs]
     results += [value for node in step.body for value in node.outputs if value.memory < 0]
     return not descendants(step.body, results).keys().isdisjoint(Comparison(steps, step).handed_on.values())
+
+
+def _made_in_each_pass(training: Training, steps: Steps) -> set[int]:
+    """The leaves and layers that the loop's body makes again and again. They look like state, and are none."""
+    startup = training.program.startup
+    made: dict[int, list[Value]] = defaultdict(list)
+    for node in startup.nodes if startup else ():
+        if ran(node) and steps.loop.syntax is not None and steps.loop.holds(place_of(node)):
+            made[training.line(node)] += [
+                value for value in node.outputs if value.live and value.live.created
+            ]
+    enough = len(steps.held) if len(steps.held) > 1 else 0
+    passing = {v.memory for values in made.values() if len(values) >= enough for v in values}
+    for node in filter(steps_optimizer, steps.held[-1].body):
+        if not passing.isdisjoint(node.writes):
+            raise Refusal(
+                f"Each pass makes a new optimizer, or new weights for it, which a step cannot:\n  {node.site.quote()}\n"
+                "Make them before the loop, or update by hand."
+            )
+    return passing
 
 
 def _chosen(steps: Steps, number: int) -> Stretch:
