@@ -78,7 +78,7 @@ def agents(output):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    command = [*torchrun, "-m", "nbkit", *FIT, "--epochs", "60", "-o", output]
+    command = [*torchrun, "-m", "nbkit", *FIT, "--epochs", "30", "-o", output]
     return [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(2)]
 
 

@@ -8,14 +8,20 @@ import os
 import signal
 import sys
 import threading
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, Std, start_processes
 
 from nbkit.parallel.mail import LOOPBACK
 
+_ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 _LAUNCHERS_SIGNALS = [getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 
 
@@ -30,9 +36,7 @@ def launched(module: str, count: int, port: int, folder: Path) -> Iterator[PCont
         "MKL_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         # A notebook may have found nbkit through a folder that it added itself.
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        **dict.fromkeys(
-            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
-        ),
+        **_ON_LOOPBACK,
     }
     environments = {rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)}
     logs = DefaultLogsSpecs(str(folder / "logs"), redirects=Std.ALL)
@@ -47,6 +51,33 @@ def launched(module: str, count: int, port: int, folder: Path) -> Iterator[PCont
         finally:
             if processes is not None:
                 processes.close(timeout=2)
+
+
+def join_torchrun(backend: str) -> None:
+    """Start torch.distributed in a worker of torchrun's."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        os.environ.update(_ON_LOOPBACK | dict(os.environ))
+    store, rank, count = next(dist.rendezvous("env://"))
+    attempt = dist.PrefixStore(_name_of_attempt(store, rank, count), store)
+    dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
+
+
+def _name_of_attempt(store: dist.Store, rank: int, count: int) -> str:
+    """A new name that all workers agree on. After a restart, torchrun's store still has the old addresses.
+
+    Its count of restarts will not do: the agent whose worker did not fail leaves that restart out.
+    """
+    own = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"nbkit/asks/{rank}", own)
+        name = store.get(f"nbkit/answer/{own}").decode()
+        store.add(f"nbkit/joined/{name}", 1)
+        return name
+    while store.add(f"nbkit/joined/{own}", 0) < count - 1:
+        for other in range(1, count):
+            store.set(f"nbkit/answer/{store.get(f'nbkit/asks/{other}').decode()}", own)
+        time.sleep(0.05)
+    return own
 
 
 def use_own_gpu() -> None:

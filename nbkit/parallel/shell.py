@@ -20,7 +20,7 @@ from nbkit.explain.report import Incident
 from nbkit.graph.errors import Refusal
 from nbkit.observe.trace import Stopped
 from nbkit.parallel import mail
-from nbkit.parallel.processes import use_own_gpu
+from nbkit.parallel.processes import join_torchrun, use_own_gpu
 from nbkit.parallel.replica import Replica, backend_for, gpu_of, rounds
 from nbkit.replay import streams
 from nbkit.replay.fit import say_left_over
@@ -68,7 +68,7 @@ class Training:
         if self.count > 1:
             if gpu := gpu_of(self.program):
                 torch.cuda.set_device(gpu)
-            _join(backend_for(self.program))
+            join_torchrun(backend_for(self.program))
         self.replica = Replica(self.program, (), options.seed, options.assume)
         self._said_nan = False
         self.streams = streams.of_nodes(self.program.nodes)
@@ -169,10 +169,6 @@ class Training:
         if self.count > 1:
             dist.all_gather_object(items, item)
         return items
-
-
-def _join(backend: str) -> None:
-    dist.init_process_group(backend)
 
 
 def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
