@@ -20,6 +20,8 @@ from nbkit.replay.guards import Assumed
 from nbkit.replay.initialise import prepared
 from nbkit.replay.sentinel import Sentinel, Spoiled
 
+_LISTED = 6
+
 
 class _Place(NamedTuple):
     """Where the tensor for a value is: in which of a step's batches, and where in that."""
@@ -124,7 +126,12 @@ class Stepper:
         for name, value in self._other_names.items() if self.size == 1 else ():
             if name in batch and name not in taken:
                 found.setdefault(value, (name,))
-        if batch and not found:
+        # With a key to spare, samples that the step would take on its own are likely misspelt.
+        rows = {value.shape[:1] for value in found}
+        spare = len({path[0] for path in found.values()}) < len(batch)
+        if spare and (
+            not found or any(f.value not in found and f.value.shape[:1] in rows for f in fields if f.drawn)
+        ):
             raise Refusal(self._lacks(fields, batch))
         return [_Place(value, number, path) for value, path in found.items()]
 
@@ -152,12 +159,13 @@ class Stepper:
         lines = [
             f"  `{f.value.name or '(no name)'}`  {type_text(f.value)}  {f.value.site.quote()}" for f in fields
         ]
+        advice = _advice(fields if self.step.by_order else self._fields)
+        if not self.step.by_order and any(field.path is None for field in fields):
+            advice = (
+                f"Python made that anew in each pass, which a replay cannot: make it with torch.\n{advice}"
+            )
         return "\n".join(
-            [
-                f"A batch {got}, and the step needs",
-                *lines[:6],
-                _advice(fields if self.step.by_order else self._fields),
-            ]
+            [f"A batch {got}, and the step needs", *list(dict.fromkeys(lines))[:_LISTED], advice]
         )
 
     def _shortened(self, count: int) -> Program | None:

@@ -43,8 +43,9 @@ class Comparison:
         return filter(None, (other.twin(node, self.step) for other in self.others))
 
     def is_regular(self, node: Node) -> bool:
-        """Whether every step runs it, unlike an evaluation in every hundredth."""
-        return all(other.twin(node, self.step) for other in self.others)
+        """Whether every step runs it, unlike an evaluation in every hundredth. The first often differs."""
+        first = self.steps.held[0]
+        return all(other is first or other.twin(node, self.step) for other in self.others)
 
     def has_varying_numbers(self, node: Node, kinds: tuple[type, ...] = (object,)) -> bool:
         ours = numbers_in(node)

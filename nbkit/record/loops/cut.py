@@ -236,7 +236,7 @@ class _Cut:
         training, loop = self.step.training, self.steps.loop
         own = {training.line(node) for node in kept if node in self.step.part}
         outer = loops_around(place_of(self.step.body[-1]))[1:2]
-        every = set(map(training.line, self.step.body))
+        every = {training.line(node) for node in self.step.body if self.comparison.is_regular(node)}
 
         def matters(node: Node) -> bool:
             if node.func is primitives.set_options:
