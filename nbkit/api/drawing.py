@@ -11,7 +11,7 @@ import graphviz
 
 from nbkit import draw
 from nbkit.draw.options import Options
-from nbkit.draw.outline import Outline
+from nbkit.draw.outline import Notes, Outline
 from nbkit.explain.history import History
 from nbkit.explain.mistakes import marks
 from nbkit.graph.node import Node
@@ -32,7 +32,7 @@ class Drawing:
         return marks(History(self.program, self.trace))
 
     def outline(self, options: Options) -> Outline:
-        return Outline(self.program, self.trace, self.mistakes, options, self.failed)
+        return Outline(self.program, self.trace, Notes(self.mistakes, self.failed), options)
 
     def to_dot(self, **options: Any) -> graphviz.Digraph:
         with modes.paused():
@@ -44,4 +44,4 @@ class Drawing:
 
     def mimebundle(self) -> dict[str, str]:
         with modes.paused():
-            return draw.mimebundle(self.program, lambda: draw.fitted(self.outline(self.options)))
+            return draw.mimebundle(self.program, lambda: draw.view_of(self.outline(self.options)))

@@ -1,11 +1,11 @@
 """Pictures of programs.
 
-`groups` nests the ops and `rolling` rolls up repeats, which gives an `outline`. `folding` chooses
-what is open, which gives a `view`. `labels` and `dot` write that down, and `render` lays it out.
+`groups` nests the ops and `tidying` rolls up repeats and drops wrappers, which gives an `outline`. `fitting`
+chooses what is open, which gives a `view`. `labels` and `dot` write that down, and `render` lays it out.
 """
 
 from nbkit.draw.nearby import neighbourhood
 from nbkit.draw.pictures import mimebundle, to_dot, to_file
-from nbkit.draw.view import fitted
+from nbkit.draw.paging import view_of
 
-__all__ = ["fitted", "mimebundle", "neighbourhood", "to_dot", "to_file"]
+__all__ = ["mimebundle", "neighbourhood", "to_dot", "to_file", "view_of"]

@@ -10,11 +10,13 @@ from nbkit.draw import labels, style, text
 from nbkit.draw.labels import Label
 from nbkit.draw.view import Box, Panel, View
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.draw.shading import Shading
+from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.graph.structure import leaves
 
 # Up to this many boxes in a row, a graph of plain ops is laid out like a lecture's: to the right.
 _SHORT = 7
-_COMMUTATIVE = frozenset("add mul eq ne and or maximum minimum".split())
+_POINTS_PER_INCH = 72
 
 
 def new_graph(direction: str) -> graphviz.Digraph:
@@ -30,13 +32,15 @@ def new_graph(direction: str) -> graphviz.Digraph:
 
 
 def to_dot(view: View, note: str = "") -> graphviz.Digraph:
-    is_short = view.length() <= _SHORT and all(
-        isinstance(item, Box) and not item.group for item in view.top.items
-    )
+    is_short = view.length() <= _SHORT and all(group.kind in ("root", "run") for group in view.groups.values())
     graph = new_graph(view.outline.options.direction or ("right" if is_short else "down"))
     if view.outline.options.backward:
-        graph.attr(ranksep="0.4")  # for a head at both ends of an arrow
-    _add_items(graph, view, view.top)
+        # Room for a head at both ends of an arrow; and an update's arrow may end at a frame.
+        graph.attr(ranksep="0.36", compound="true")
+    if page := view.outline.options.page_size:
+        graph.attr(size=f"{page[0] / _POINTS_PER_INCH:.3f},{page[1] / _POINTS_PER_INCH:.3f}")
+    shading = Shading(view) if view.outline.options.color else None
+    _add_items(graph, view, view.top, shading)
     flows = _gradient_flows(view) if view.outline.options.backward else set()
     for arrow, values in view.arrows.items():
         attributes = dict(style.ARROWS[arrow.kind])
@@ -44,26 +48,38 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
             attributes.update(operand_number(arrow.head.nodes[0], values))
         if arrow.kind == "value" and any((arrow.head, value) in flows for value in values):
             attributes.update(style.BACKWARD_ARROW)
-        graph.edge(arrow.tail.id, arrow.head.id, id=arrow.id, **attributes)
+        if arrow in view.ends_at:
+            attributes["ltail"] = f"cluster_{view.ends_at[arrow].id}"
+        # Graphviz untangles only the arrows that run its way, so an update's is laid out in reverse.
+        tail, head = (arrow.head, arrow.tail) if arrow.kind == "update" else (arrow.tail, arrow.head)
+        graph.edge(tail.id, head.id, id=arrow.id, **attributes)
     if not view.boxes:
         note = "An empty graph: nothing is recorded."
     elif view.outline.program.incomplete:
         note = f"The oldest nodes were forgotten. {note}"
-    if note:
+    if shading is not None:
+        graph.attr(label=_table(f"<tr>{shading.legend()}<td> {escape(note, 200)}</td></tr>", 'cellpadding="0"'))
+    elif note:
         graph.attr(label=f"<{escape(note, 200)}>")
     return graph
 
 
-def _add_items(graph: graphviz.Digraph, view: View, panel: Panel) -> None:
+def _add_items(graph: graphviz.Digraph, view: View, panel: Panel, shading: Shading | None) -> None:
     for item in panel.items:
         if isinstance(item, Box):
-            add_box(graph, item.id, labels.label(view.outline, item))
+            label = labels.label(view.outline, item)
+            if shading is not None:
+                shading.shade(item, label)
+            add_box(graph, item.id, label)
+            continue
+        if item.group.kind == "run":
+            _add_items(graph, view, item, shading)
             continue
         name, title = labels.panel_title(view.folds, item.group)
         inner = graphviz.Digraph(f"cluster_{item.id}")
         inner.attr(id=item.id, label=_table(f"<tr><td>{_headline(name, '  ', title)}</td></tr>", style.TITLE))
         inner.attr(**{"penwidth": "1", **(style.ROLLED_PANEL if item.group.kind == "roll" else style.PANEL)})
-        _add_items(inner, view, item)
+        _add_items(inner, view, item, shading)
         graph.subgraph(inner)
 
 
@@ -74,6 +90,7 @@ def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
             rows.append(f'<font point-size="11" color="{style.TONES[tone]}">{escape(row, 56)}</font>')
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     look = dict(style.LOOKS[label.look])
+    look["fillcolor"] = label.fill or look["fillcolor"]
     if not label.computed:
         look["style"] += ",dashed"
     graph.node(id, _table(cells, 'cellpadding="1"'), id=id, **look)
@@ -97,7 +114,7 @@ def escape(words: str, width: int = 44) -> str:
 def operand_number(node: Node, values: list[Value]) -> dict[str, str]:
     """Where names cannot tell `a - b` from `b - a`, the arrows are numbered."""
     unnamed = [value for value in node.inputs if value.name is None and value.dtype is not None]
-    if node.op in _COMMUTATIVE or not 1 < len(set(unnamed)) <= 3:
+    if is_a(node, Family.COMMUTATIVE) or not 1 < len(set(unnamed)) <= 3:
         return {}
     numbers = [str(number) for number, value in enumerate(unnamed, 1) if value in values]
     return {"headlabel": ",".join(numbers), "labeldistance": "1.5", "labelangle": "-45"} if numbers else {}
@@ -112,7 +129,7 @@ def _gradient_flows(view: View) -> set[tuple[Box, Value]]:
     flows: set[tuple[Box, Value]] = set()
     for node in reversed(program.nodes):
         if node.kind is Kind.BACKWARD:
-            operands = leaves(node.args[:1], Value)
+            operands = leaves(arguments(node)["outputs"], Value)
         elif node.ambient.grad and not reached.isdisjoint(node.outputs):
             operands = list(node.inputs)
         else:

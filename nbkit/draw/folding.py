@@ -1,17 +1,12 @@
-"""Choosing which groups are open: those around trouble, and then as many as fit."""
+"""Which groups are open: those around trouble, and those that the user asks for."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 from nbkit.draw.groups import Group
 from nbkit.draw.outline import Outline
 from nbkit.graph.node import Node
-
-# In rows of boxes: about what a page holds, and what the frame of an open group takes.
-ROOM = 20
-FRAME = 0.75
 
 
 @dataclass
@@ -63,17 +58,16 @@ def is_loop(roll: Group) -> bool:
     return True
 
 
-def choose(outline: Outline, room: float) -> Folds:
-    folds = Folds({outline.root})
+def first_folds(outline: Outline) -> Folds:
+    """Open around trouble, and to the depth that was asked for."""
+    folds, options = Folds({outline.root}), outline.options
+    if options.parameters or options.depth is not None:
+        folds.opened.update(group for group in outline.groups if group.kind == "run")
     # The most important comes last, and so has the last word on which pass is shown.
     for node in reversed(_troubled(outline)):
         folds.reveal(outline, node)
-    if outline.options.depth is None:
-        _open_what_fits(outline.root, folds, room)
-    else:
-        # The levels around the module that was asked for do not count.
-        around = _levels_around(outline.root) if outline.options.module else 0
-        _open_to_depth(outline.root, folds, outline.options.depth + around)
+    if options.depth is not None:
+        _open_to_depth(outline.root, folds, options.depth)
     return folds
 
 
@@ -83,16 +77,8 @@ def _troubled(outline: Outline) -> list[Node]:
     # Attention masks hold infinities on purpose, so only a NaN opens folds.
     nans = [node for node in ops if (trouble := outline.trace.trouble(node)) and trouble.nans]
     gradients = [node for node in ops if outline.trace.gradient_trouble(node)]
-    marked = [node for node in ops if node in outline.marks]
+    marked = [node for node in ops if node in outline.notes.marks]
     return (failed[-1:] + nans[:1] + gradients[:1] + marked[:1])[:2]
-
-
-def _levels_around(group: Group) -> int:
-    levels = 0
-    while len(group.children) == 1 and group.groups:
-        group = group.groups[0]
-        levels += group.kind in ("module", "function")
-    return max(levels - 1, 0)
 
 
 def _open_to_depth(group: Group, folds: Folds, depth: int) -> None:
@@ -103,37 +89,3 @@ def _open_to_depth(group: Group, folds: Folds, depth: int) -> None:
             if depth > 0 or not is_level:
                 folds.opened.add(child)
                 _open_to_depth(child, folds, depth - is_level)
-
-
-def _open_what_fits(root: Group, folds: Folds, room: float) -> None:
-    """Level by level, large groups first. Groups of one kind open together, so that they look alike."""
-    used = _rows(root, folds)
-    level = [root]
-    while level:
-        inner = [child for group in level for child in folds.inside(group) if isinstance(child, Group)]
-        alike = defaultdict(list)
-        for group in inner:
-            if group not in folds.opened and (root.children == [group] or _is_worth_opening(group, folds)):
-                alike[group.title].append(group)
-        for groups in sorted(alike.values(), key=lambda groups: groups[0].start - groups[0].stop):
-            more = sum(_rows(group, folds) - 1 for group in groups)
-            if used + more <= room:
-                used += more
-                folds.opened.update(groups)
-        level = [group for group in inner if group in folds.opened]
-
-
-def _is_worth_opening(group: Group, folds: Folds) -> bool:
-    """A library's layer or function is one step to its user, however many ops it takes."""
-    shown = folds.member(group) if group.kind == "roll" else group
-    if shown.library:
-        return any(inner.kind in ("module", "roll") for inner in shown.groups) and shown.kind == "module"
-    return group.kind != "roll" or shown.stop - shown.start > 1
-
-
-def _rows(group: Group, folds: Folds) -> float:
-    """The rows that a group takes when it is open."""
-    rows = FRAME
-    for child in folds.inside(group):
-        rows += _rows(child, folds) if isinstance(child, Group) and child in folds.opened else 1
-    return rows

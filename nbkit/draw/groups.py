@@ -5,23 +5,27 @@ Ops run one after another, so a group is always a range of them.
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from nbkit.graph.node import Node
 from nbkit.graph.origin import Frame, Scope, Site
 
 # Deeper calls are flattened, so that a recursive function cannot exhaust our own stack.
 _DEEPEST = 30
-_PLUMBING = frozenset("forward wrapper wrapped inner decorate_context decorate_autocast <module>".split())
+# The usual names of functions that only hand a call on, and those of lambdas and comprehensions.
+_NAMELESS = re.compile(r"forward|inner|wrapper|wrapped(_\w+)?|decorate_\w+|<.*>")
+
+# A "roll" holds equal groups, a "part" is a slice of a long list, and for a "run" see `draw.runs`.
+GroupKind = Literal["root", "module", "function", "loop", "pass", "roll", "part", "run"]
 
 
 @dataclass(eq=False)
 class Group:
-    """`kind` is "root", "module", "function", "loop", "pass", "roll" (equal groups) or "part" (a slice)."""
-
-    kind: str
+    kind: GroupKind
     title: str
     start: int
     stop: int = 0
@@ -29,6 +33,9 @@ class Group:
     children: list[Group | int] = field(default_factory=list, repr=False)
     scope: Scope | None = None
     library: bool = False
+    # A module's path, and the expression that called it.
+    path: str = ""
+    caller: Frame | None = field(default=None, repr=False)
     # The inputs and state that are drawn inside it.
     sources: list[Node] = field(default_factory=list, repr=False)
     parent: Group | None = field(default=None, repr=False)
@@ -36,6 +43,13 @@ class Group:
     @property
     def groups(self) -> list[Group]:
         return [child for child in self.children if isinstance(child, Group)]
+
+    @property
+    def is_rolled_loop(self) -> bool:
+        return self.kind == "roll" and self.groups[0].kind == "pass"
+
+    def without_runs(self) -> list[Group]:
+        return [inner for group in self.groups for inner in (group.groups if group.kind == "run" else [group])]
 
     def outward(self) -> Iterator[Group]:
         group: Group | None = self
@@ -47,15 +61,32 @@ class Group:
         return self.start <= position < self.stop
 
 
+Child = Group | int
+
+
+def span(child: Child) -> range:
+    return range(child, child + 1) if isinstance(child, int) else range(child.start, child.stop)
+
+
+def around(kind: GroupKind, title: str, children: Sequence[Child], library: bool = False) -> Group:
+    return Group(kind, title, span(children[0]).start, span(children[-1]).stop, list(children), library=library)
+
+
+def can_open(group: Group) -> bool:
+    """A layer of one op has nothing more to show."""
+    return group.kind != "module" or group.stop - group.start > 1 or bool(group.groups)
+
+
 class _Level(NamedTuple):
     """One of the groups around an op."""
 
-    kind: str
+    kind: GroupKind
     title: str
     # The code that entered it. Meeting the same place twice means that a loop has come round.
     place: Hashable
     scope: Scope | None = None
     library: bool = False
+    caller: Frame | None = None
 
 
 class _Open(NamedTuple):
@@ -68,6 +99,7 @@ def nest(ops: Sequence[Node]) -> Group:
     root = Group("root", "", 0)
     chain = [_Open(_Level("root", "", None), root, set())]
     known: dict[tuple[Site, Scope | None], list[_Level]] = {}
+    constructors = []
     for position, node in enumerate(ops):
         if (node.site, node.scope) not in known:
             known[node.site, node.scope] = _levels(node)
@@ -81,6 +113,9 @@ def nest(ops: Sequence[Node]) -> Group:
         del chain[shared:]
         for level in levels[shared:]:
             group = Group(level.kind, level.title, position, scope=level.scope, library=level.library)
+            group.path, group.caller = level.scope.module.path if level.scope else "", level.caller
+            if level.kind == "module" and level.scope is None:
+                constructors.append(group)
             chain[-1].group.children.append(group)
             chain[-1].places.add(level.place)
             chain.append(_Open(level, group, set()))
@@ -88,7 +123,16 @@ def nest(ops: Sequence[Node]) -> Group:
         chain[-1].places.add(own_place)
         for entry in chain:
             entry.group.stop = position + 1
+    for group in constructors:
+        group.path = _owner(ops[group.start : group.stop])
     return root
+
+
+def _owner(ops: Sequence[Node]) -> str:
+    """The path of the module that holds all the state which these ops make."""
+    state = [value for node in ops for value in node.outputs if value.is_weight]
+    paths = [value.name.split(".")[:-1] for value in state if value.name]
+    return ".".join(os.path.commonprefix(paths)) if paths else ""
 
 
 def _pass_to_restart(chain: list[_Open], shared: int, ops: Sequence[Node], position: int) -> int:
@@ -116,10 +160,13 @@ def _levels(node: Node) -> list[_Level]:
     for depth, frame in enumerate(node.stack):
         while scopes and len(scopes[-1].site.frames) <= depth:
             levels.append(_module_level(scopes.pop()))
-        if caller is not None and _deserves_a_box(frame):
-            levels.append(_Level("function", frame.function, (caller, frame.function), None, frame.library))
+        if caller is not None and frame.function == "__init__":
+            if kind := _constructed(caller):
+                levels.append(_Level("module", kind, (caller, kind), None, frame.library, caller))
+        elif caller is not None and _deserves_a_box(frame):
+            levels.append(_Level("function", frame.function, (caller, frame.function), None, frame.library, caller))
         for line in () if frame.library else frame.loops:
-            title = f"{frame.unit}, line {line}"
+            title = str(replace(frame, line=line))
             levels += [_Level("loop", title, (node.site.run, title)), _Level("pass", title, None)]
         caller = frame
     levels += [_module_level(scope) for scope in reversed(scopes)]
@@ -129,10 +176,17 @@ def _levels(node: Node) -> list[_Level]:
 def _module_level(scope: Scope) -> _Level:
     module = scope.module.get()
     library = module is not None and type(module).__module__.startswith(("torch.", "transformers."))
-    return _Level("module", scope.module.kind, scope.site.frames[-1:], scope, library)
+    return _Level("module", scope.module.kind, scope.site.frames[-1:], scope, library, next(reversed(scope.site.frames), None))
+
+
+def _constructed(caller: Frame) -> str | None:
+    """The class as its caller wrote it; None for `super().__init__()`, which is the same construction."""
+    expression = caller.text[slice(*caller.columns)] if caller.columns else ""
+    callee = re.match(r"[\w.\[\]]*?(\w+)\(", expression)
+    return None if callee is None or "__init__" in expression else callee[1]
 
 
 def _deserves_a_box(frame: Frame) -> bool:
-    if frame.function in _PLUMBING or frame.function.startswith("<"):
+    if _NAMELESS.fullmatch(frame.function):
         return False
     return not (frame.library and frame.function.startswith("_"))

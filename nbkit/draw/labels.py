@@ -24,6 +24,8 @@ class Label:
     rows: list[tuple[str, str]] = field(default_factory=list)
     computed: bool = True
     joint: str = " = "
+    # In place of the look's own colour.
+    fill: str | None = None
 
     @property
     def headline(self) -> str:
@@ -34,10 +36,14 @@ def label(outline: Outline, box: Box) -> Label:
     node = outline.seen(box.nodes[-1])
     if box.group is not None:
         made = _folded(outline, box.group, box.nodes)
+    elif outline.options.module and node.outputs and node.kind is Kind.OP and box.nodes[-1] not in outline.position:
+        # What the module that was asked for is given.
+        name = outline.address[box.nodes[-1].outputs[0]]
+        made = Label(name, "", "input", _result_rows(outline, node))
     elif len(box.nodes) > 1:
         names = {other.name for other in box.nodes}
         name = node.name if len(names) == 1 else None
-        made = Label(name or "", text.count(len(box.nodes), node.op), _source_look(outline, node), joint="  ")
+        made = Label(name or "", text.count(len(box.nodes), "trained tensor" if node.op == "leaf" else node.op), _source_look(outline, node), joint="  ")
     else:
         made = single(outline, node)
     made.computed = not (node.deferred or (node.op == "placeholder" and not outline.replayed))
@@ -101,12 +107,15 @@ def heading(group: Group) -> tuple[str, str]:
         if members[0].kind == "pass":
             return f"loop {times}", group.title
         return _from_to(_attribute(members[0]), _attribute(members[-1])), f"{heading(members[0])[1]} {times}"
+    if group.kind == "run" and group.groups:
+        names = _from_to(_attribute(group.groups[0]), _attribute(group.groups[-1]))
+        return names.partition(" to ")[0], group.title
     if group.kind == "function":
         return "", f"{group.title}()"
     if group.kind == "pass" and group.parent is not None and group.parent.kind == "loop":
         earlier = [other for other in group.parent.groups if other.start < group.start]
-        if all(other.kind == "pass" for other in earlier):
-            return "", f"pass {len(earlier) + 1}"
+        if all(other.kind == "pass" or other.is_rolled_loop for other in earlier):
+            return "", f"pass {sum(len(other.children) if other.kind == 'roll' else 1 for other in earlier) + 1:,}"
     if group.kind in ("loop", "pass"):
         return group.kind, group.title
     return _attribute(group), group.title
@@ -139,11 +148,8 @@ def _from_to(first: str, last: str) -> str:
 
 def _attribute(group: Group) -> str:
     """A module's path, from the module around it."""
-    if group.scope is None:
-        return ""
-    path = group.scope.module.path
-    outer = next((g.scope for g in group.outward() if g is not group and g.scope), None)
-    path = path.removeprefix(f"{outer.module.path}.") if outer else path
+    outer = next((g.path for g in group.outward() if g is not group and g.path), "")
+    path = "" if group.path == outer else group.path.removeprefix(f"{outer}.")
     if path.isdigit():
         return f"[{path}]"
     return "" if path == group.title else path
@@ -152,11 +158,14 @@ def _attribute(group: Group) -> str:
 def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     name, title = heading(group)
     made = Label(name, title, "roll" if group.kind == "roll" else "group", joint="  ")
-    last = last_result(nodes)
+    last = outline.result_of(nodes)
     made.rows = _result_rows(outline, outline.seen(last))
     tone, result = made.rows[0] if made.rows else ("detail", "")
     parts = [f"{last.name}: {result}" if last.name and len(last.outputs) == 1 else result]
-    if any(node.scope for node in nodes) and (size := _parameter_count(nodes)):
+    if group.kind == "module" and group.scope is None and group.path:
+        # A constructor has no result. What it writes its parameters with says more.
+        made.rows, parts = [], [", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2])]
+    if (group.kind == "module" or any(node.scope for node in nodes)) and (size := _parameter_count(nodes)):
         parts.append(text.count(size, "parameter"))
     elif group.kind != "module":
         parts.append(text.count(len(nodes), "op"))
@@ -164,16 +173,12 @@ def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     return made
 
 
-def last_result(nodes: list[Node]) -> Node:
-    return next((node for node in reversed(nodes) if node.outputs), nodes[-1])
-
-
 def _parameter_count(nodes: list[Node]) -> int:
     shapes = {
         value.live: value.shape
         for node in nodes
-        for value in node.inputs
-        if value.live is not None and value.live.role == "parameter"
+        for value in (*node.inputs, *node.outputs)
+        if value.live is not None and value.live.role in ("parameter", "leaf")
     }
     return sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes.values())
 
@@ -189,7 +194,7 @@ def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
         ]
         return
     trace = outline.trace
-    if trouble := trace.trouble(last_result(nodes)):
+    if trouble := trace.trouble(outline.result_of(nodes)):
         made.look = "nan" if trouble.nans else made.look
         counts = [f"{n:,} {what}" for n, what in ((trouble.nans, "NaN"), (trouble.infinities, "inf")) if n]
         made.rows.append(("nan", f"▲ {', '.join(counts)}"))
@@ -198,6 +203,6 @@ def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:
     if passed := next(filter(None, map(trace.gradient_trouble, nodes)), None):
         made.look = "nan"
         made.rows.append(("nan", f"▲ passes back {'NaN' if passed.nans else 'inf'} gradients"))
-    if mark := next((outline.marks[node] for node in nodes if node in outline.marks), None):
+    if mark := next((outline.notes.marks[node] for node in nodes if node in outline.notes.marks), None):
         made.look = made.look if made.look == "nan" else "marked"
         made.rows.append(("marked", f"? {mark}"))

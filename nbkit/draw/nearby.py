@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from nbkit.draw import dot, labels, text
 from nbkit.draw.options import Options
-from nbkit.draw.outline import Outline
+from nbkit.draw.outline import Notes, Outline
 from nbkit.draw.render import RenderError, image_tag, render
 from nbkit.draw.view import Box
 from nbkit.graph.depend import edges
@@ -40,7 +40,7 @@ def neighbourhood(
     arrows += [(node, user) for user in users[:_MOST_OTHERS]]
 
     nodes = list(dict.fromkeys([*(end for arrow in arrows for end in arrow), node]))
-    outline = Outline(program.but(nodes=tuple(nodes)), trace, marks or {}, Options(parameters=True))
+    outline = Outline(program.but(nodes=tuple(nodes)), trace, Notes(marks or {}), Options(parameters=True))
     graph = dot.new_graph("right")
     for number, near in enumerate(nodes):
         label = labels.label(outline, Box("", [near]))

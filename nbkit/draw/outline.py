@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Container, Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from nbkit import compat
-from nbkit.draw import rolling
+from nbkit.draw.runs import is_plumbing
+from nbkit.draw.tidying import tidy
+from nbkit.graph.origin import ModuleInfo
+from nbkit.observe.costs import Cost
+from dataclasses import dataclass, field
 from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
 from nbkit.graph.depend import edges
@@ -18,6 +23,23 @@ from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
+
+
+# With more trained leaves than this, those that a function uses are drawn as part of it.
+_MOST_LEAVES = 6
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What a picture says about nodes, beyond what the program and its trace hold."""
+
+    # Likely mistakes.
+    marks: Mapping[Node, str] = field(default_factory=dict)
+    # Where the last replay failed, which leaves the node itself as it was.
+    failed: Node | None = None
+    # The nodes that no longer stand for the notebook's code, each with what to do about it.
+    outdated: Mapping[Node, str] = field(default_factory=dict)
+    costs: Mapping[Node, Cost] = field(default_factory=dict)
 
 
 class Link(NamedTuple):
@@ -30,27 +52,22 @@ class Link(NamedTuple):
 class Outline:
     """Made once for a program, in linear time. Any number of views can then fold it."""
 
-    def __init__(
-        self,
-        program: Program,
-        trace: Trace,
-        marks: Mapping[Node, str],
-        options: Options,
-        failed: Node | None = None,
-    ) -> None:
-        self.program, self.trace, self.marks, self.options = program, trace, marks, options
-        # Where the last replay failed, which leaves the node itself as it was.
-        self.failed = failed
+    def __init__(self, program: Program, trace: Trace, notes: Notes, options: Options) -> None:
+        self.program, self.trace, self.notes, self.options = program, trace, notes, options
         # In a trial: what each leaf's `.grad` held before the backward pass that added to it.
         self.held: Mapping[Value, torch.Tensor | None] = {}
-        shown = _without_fed_examples(program, _without_size_checks(program, {*marks, failed}))
+        shown = _without_fed_examples(program, _without_size_checks(program, {*notes.marks, notes.failed}))
         self.ops = [node for node in shown if not _is_source(node)]
+        outer: set[ModuleInfo] = set()
         if options.module is not None:
-            self.ops = _calls_of(options.module, self.ops)
+            self.ops, outer = _calls_of(options.module, self.ops)
+        # The ops that arrows go straight through.
+        self.bypassed = set() if options.plumbing else set(filter(self._can_bypass, self.ops))
+        self.ops = [node for node in self.ops if node not in self.bypassed]
         self.position = {node: position for position, node in enumerate(self.ops)}
         self.written = {memory for node in program.nodes for memory in node.writes}
         self.root = nest(self.ops)
-        rolling.tidy(self.root, self.ops)
+        tidy(self.root, self.ops, lambda group: group.scope is not None and group.scope.module in outer)
         # Every group, parents first, and the innermost group of each op and source.
         self.groups = [self.root]
         self.home: dict[Node, Group] = {}
@@ -67,7 +84,7 @@ class Outline:
         self._place_sources(shown)
 
     def with_options(self, options: Options) -> Outline:
-        return Outline(self.program, self.trace, self.marks, options, self.failed)
+        return Outline(self.program, self.trace, self.notes, options)
 
     @property
     def replayed(self) -> bool:
@@ -79,13 +96,27 @@ class Outline:
 
     def error(self, node: Node) -> str | None:
         return self.trace.error(node) or (
-            "in the last replay" if node is self.failed and not self.replayed else None
+            "in the last replay" if node is self.notes.failed and not self.replayed else None
         )
 
     def is_read_now(self, value: Value) -> bool:
         """State is shown as it is now, which after an update is not what the ops beside it were given."""
         tensor = None if value.live is None or self.replayed else self.trace.tensor(value)
         return tensor is not None and bool(value.memory in self.written or compat.version(tensor))
+
+    def result_of(self, nodes: Sequence[Node]) -> Node:
+        """Of a box's nodes, the one whose result is used first after them; or else the last with a result."""
+        results = [node for node in reversed(nodes) if node.outputs] or [nodes[-1]]
+        end, never = self.position.get(nodes[-1], -1), len(self.ops)
+        return min(results, key=lambda node: next((at for at in self._uses[node] if at > end), never))
+
+    @cached_property
+    def _uses(self) -> defaultdict[Node, list[int]]:
+        uses = defaultdict(list)
+        for source, target, value in self.links:
+            if value is not None:
+                uses[source].append(self.position[target])
+        return uses
 
     @cached_property
     def sources(self) -> dict[Node, list[tuple[Node, Value]]]:
@@ -95,20 +126,29 @@ class Outline:
     def address(self) -> dict[Value, str]:
         return self.program.addresses.labels
 
+    def _can_bypass(self, node: Node) -> bool:
+        is_noted = node in self.notes.marks or self.error(node) or self.trace.trouble(node).born
+        return is_plumbing(node) and not is_noted and node.outputs[0] not in self.program.targets
+
     def _module_state(self) -> set[Value]:
-        marked = {node.result for node in self.marks if node.kind is Kind.INPUT}
-        return {
-            value
-            for node in self.ops
-            if node.scope is not None
-            for value in node.inputs
-            if value.live is not None and value.live.role in ("parameter", "buffer")
-        }.difference(marked, self.program.targets)
+        marked = {node.result for node in self.notes.marks if node.kind is Kind.INPUT}
+        state, leaves = set(), set()
+        for node in (*self.ops, *self.bypassed):
+            for value in node.inputs:
+                if value.live is not None and node.scope is not None and value.live.role in ("parameter", "buffer"):
+                    state.add(value)
+                elif value.is_weight and node.ambient.grad and node.outputs and len(node.stack) > 1:
+                    leaves.add(value)
+        return state.union(leaves if len(leaves) > _MOST_LEAVES else ()).difference(marked, self.program.targets)
 
     def _links(self, shown: list[Node]) -> list[Link]:
         links = []
         last_write: dict[int, Node] = {}
-        for node, sources in edges(shown).items():
+        origins: dict[Node, list[tuple[Node, Value]]] = {}
+        for node, direct in edges(shown).items():
+            sources = [origin for source, value in direct for origin in origins.get(source, [(source, value)])]
+            if node in self.bypassed:
+                origins[node] = sources[:1]
             if node not in self.position:
                 continue
             writers = [last_write[memory] for memory in _gradients_read(node) if memory in last_write]
@@ -131,10 +171,13 @@ class Outline:
                 first = self.position[first_use[node]]
                 last = max([first, *(last_use.get(value, first) for value in node.outputs)])
                 around = [group for group in self.home[first_use[node]].outward() if last in group]
-                if node.name is not None and node.op not in ("parameter", "buffer"):
+                if not _is_source(node):
+                    # It comes from outside the module that was asked for.
+                    around = [group for group in around if group.kind in ("pass", "root")]
+                elif node.name is not None and node.op not in ("parameter", "buffer"):
                     around = [group for group in around if group.kind in ("pass", "part", "root")]
-                home = next(group for group in around if group.kind != "roll" and not _is_one_op(group))
-            elif self.options.module is None and (not self.ops or self._stands_alone(node)):
+                home = next(group for group in around if group.kind not in ("roll", "run") and not _is_one_op(group))
+            elif self.options.module is None and node not in self.bypassed and (not self.ops or self._stands_alone(node)):
                 home = self.root
             else:
                 continue
@@ -143,8 +186,9 @@ class Outline:
 
     def _stands_alone(self, source: Node) -> bool:
         """Whether to draw an input or a piece of state that no op uses."""
-        asked_for = self.options.parameters or source in self.marks or source.result in self.program.targets
-        return asked_for or (source.name is not None and source.op not in ("parameter", "buffer"))
+        asked_for = self.options.parameters or source in self.notes.marks or source.result in self.program.targets
+        is_own = source.op not in ("parameter", "buffer") and source.result not in self.tucked
+        return asked_for or (source.name is not None and is_own)
 
 
 def _gradients_read(node: Node) -> list[int]:
@@ -192,20 +236,18 @@ def _without_fed_examples(program: Program, nodes: list[Node]) -> list[Node]:
     return kept[::-1]
 
 
-def _calls_of(path: str, ops: list[Node]) -> list[Node]:
-    """The ops inside a module. Its path may leave out the variable that it starts with."""
-
-    def paths(node: Node) -> list[str]:
-        return [scope.module.path for scope in node.scope.outward()] if node.scope else []
-
+def _calls_of(path: str, ops: list[Node]) -> tuple[list[Node], set[ModuleInfo]]:
+    """The ops inside a module, and the modules around it. Its path may leave out its first variable."""
+    scopes = {node.scope: list(node.scope.outward()) for node in ops if node.scope}
+    called = list(dict.fromkeys(scope.module for chain in scopes.values() for scope in reversed(chain)))
     for spell in (str, lambda full: full.partition(".")[2]):
         # By prefix, because a ModuleList holds modules and is never called itself.
-        inside = [
-            node for node in ops if any(f"{spell(full)}.".startswith(f"{path}.") for full in paths(node))
-        ]
-        if inside:
-            return inside
-    known = list(dict.fromkeys(full for node in ops for full in reversed(paths(node))))
+        if named := {module for module in called if f"{spell(module.path)}.".startswith(f"{path}.")}:
+            chains = {scope: [s.module for s in chain] for scope, chain in scopes.items()}
+            inside = {scope: chain for scope, chain in chains.items() if not named.isdisjoint(chain)}
+            outer = {m for chain in inside.values() for m in chain[max(map(chain.index, named.intersection(chain))) + 1 :]}
+            return [node for node in ops if node.scope in inside], outer
+    known = [module.path for module in called]
     some = list(dict.fromkeys(difflib.get_close_matches(path, known) + known))[:8]
     listed = f"It has {', '.join(f'`{name}`' for name in some)}." if some else "It calls no module."
     raise Refusal(f"There is no module `{path}` in this graph. {listed}")

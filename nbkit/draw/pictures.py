@@ -14,7 +14,8 @@ import graphviz
 from nbkit.draw import dot, text
 from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, TooSlow, image_tag, render, with_palette
-from nbkit.draw.view import View, fitted
+from nbkit.draw.paging import view_of
+from nbkit.draw.view import View
 from nbkit.graph.listing import listing
 from nbkit.graph.program import Program
 
@@ -24,7 +25,7 @@ _LISTED_LINES = 200
 
 
 def to_dot(outline: Outline) -> graphviz.Digraph:
-    return dot.to_dot(fitted(outline))
+    return dot.to_dot(view_of(outline))
 
 
 def to_file(outline: Outline, path: str | os.PathLike[str]) -> None:
@@ -32,7 +33,7 @@ def to_file(outline: Outline, path: str | os.PathLike[str]) -> None:
     suffix = file.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"A picture's file name ends in one of {', '.join(_SUFFIXES)}; got {file.name!r}.")
-    view = fitted(outline)
+    view = view_of(outline)
     if suffix == ".dot":
         content = dot.to_dot(view).source.encode()
     elif suffix == ".html":
@@ -72,7 +73,7 @@ def rendered(view: View, *formats: str, dpi: int | None = None) -> tuple[View, l
     try:
         return attempt(view)
     except TooSlow as error:
-        coarse = fitted(
+        coarse = view_of(
             view.outline.with_options(replace(view.outline.options, depth=None, parameters=False))
         )
         if len(coarse.boxes) >= len(view.boxes):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbkit.draw.folding import FRAME, ROOM, Folds, choose, is_loop
-from nbkit.draw.groups import Group
+from nbkit.draw.folding import Folds, is_loop
+from nbkit.draw.groups import Group, can_open
 from nbkit.draw.outline import Outline
 from nbkit.graph.node import Kind, Node, Value
 
@@ -30,6 +31,11 @@ class Panel:
     id: str
     group: Group
     items: list[Box | Panel] = field(default_factory=list)
+
+    def walk(self, around: tuple[Group, ...] = ()) -> Iterator[tuple[Box, tuple[Group, ...]]]:
+        """Each box inside, with the open groups between this one and it."""
+        for item in self.items:
+            yield from [(item, around)] if isinstance(item, Box) else item.walk((*around, item.group))
 
 
 class Arrow(NamedTuple):
@@ -56,6 +62,8 @@ class View:
         # With the values that travel along each.
         self.arrows: dict[Arrow, list[Value]] = defaultdict(list)
         self._connect()
+        # For an update's arrow that ends at a frame, that frame.
+        self.ends_at: dict[Arrow, Panel] = {}
         if outline.options.backward:
             self._connect_updates()
 
@@ -78,6 +86,9 @@ class View:
             elif child in self.folds.opened and can_open(child):
                 panel.items.append(self._panel(child))
             else:
+                if self.outline.options.parameters and all(inner.kind == "run" for inner in child.groups):
+                    # A layer of several ops, such as batch norm, stays shut and has its state beside it.
+                    panel.items += [self._box([node]) for node in child.sources if node.result.is_weight]
                 panel.items.append(self._box(ops[child.start : child.stop], child))
         for member in group.groups if group.kind == "roll" else ():
             for position, twin in zip(range(member.start, member.stop), range(shown.start, shown.stop)):
@@ -98,25 +109,50 @@ class View:
                 in_loop = self._in_loop[position[source]] or self._in_loop[position[target]]
                 if value is None or not in_loop or self.outline.program.is_state(value):
                     continue
+                if tail is head and tail.group is not None:
+                    continue
                 kind = "carried"
             elif tail is head:
                 continue
             self.arrows[Arrow(tail, head, kind)].extend([value] if value else [])
 
     def _connect_updates(self) -> None:
-        """From each update to the boxes that hold what it writes."""
-        holders: dict[int, dict[Box, None]] = defaultdict(dict)
+        """From each update to what it writes: one arrow for a module whose weights it all writes."""
+        holds: dict[Box, set[int]] = defaultdict(set)
         for node, box in self.box_of.items():
-            if node.kind is Kind.INPUT:
-                holders[node.result.memory][box] = None
-            elif node.scope is not None:
-                for value in self.outline.tucked.intersection(node.inputs):
-                    holders[value.memory][box] = None
+            if node.kind is Kind.INPUT or node.scope is not None or box.group is not None:
+                held = node.outputs if node.kind is Kind.INPUT else self.outline.tucked.intersection(node.inputs)
+                holds[box].update(value.memory for value in held if value.is_weight and value.requires_grad)
+        writes: dict[Box, set[int]] = defaultdict(set)
         for node in self.outline.ops:
-            for memory in sorted(node.writes) if node.scope is None else ():
-                for box in holders.get(memory, ()):
-                    if box is not self.box_of[node]:
-                        self.arrows.setdefault(Arrow(self.box_of[node], box, "update"), [])
+            if node.scope is None and node.writes:
+                writes[self.box_of[node]].update(node.writes)
+        for update, written in writes.items():
+            done: set[int] = set()
+            # A module that is called again is shown updated once, at the call nearest to the update.
+            for item, boxes in reversed(list(self._holders(self.top, holds, written))):
+                weights = set().union(*(holds[box] for box in boxes))
+                if update not in boxes and not weights <= done:
+                    done |= weights
+                    arrow = Arrow(update, boxes[-1], "update")
+                    # The arrow back says that `w -= step` uses `w`, too.
+                    self.arrows.pop(Arrow(boxes[-1], update, "value"), None)
+                    self.arrows[arrow] = []
+                    if isinstance(item, Panel):
+                        self.ends_at[arrow] = item
+
+    def _holders(
+        self, panel: Panel, holds: dict[Box, set[int]], written: set[int]
+    ) -> Iterator[tuple[Box | Panel, list[Box]]]:
+        for item in panel.items:
+            inside = [item] if isinstance(item, Box) else [box for box, _ in item.walk()]
+            boxes = [box for box in inside if holds[box]]
+            if isinstance(item, Box):
+                yield from [(item, boxes)] if holds[item] & written else []
+            elif boxes and item.group.scope is not None and all(holds[box] <= written for box in boxes):
+                yield item, boxes
+            else:
+                yield from self._holders(item, holds, written)
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -131,22 +167,6 @@ class View:
             if kind in ("value", "gradient"):
                 depth[head] = max(depth[head], depth[tail] + 1)
         return max(depth.values(), default=0)
-
-
-def fitted(outline: Outline) -> View:
-    """Boxes side by side share a row, so start with more than a page holds, and fold until it fits."""
-    room = ROOM * 3 // 2
-    view = View(outline, choose(outline, room))
-    while room > ROOM and view.length() + FRAME * len(view.panels) > ROOM:
-        room -= 1
-        if (folds := choose(outline, room)) != view.folds:
-            view = View(outline, folds)
-    return view
-
-
-def can_open(group: Group) -> bool:
-    """A layer of one op has nothing more to show."""
-    return group.kind != "module" or group.stop - group.start > 1 or bool(group.groups)
 
 
 def _crowds(sources: list[Node]) -> list[list[Node]]:

@@ -55,7 +55,7 @@ class Details:
         if node.scope is not None:
             parts.append(note(f"in {node.module} ({node.scope.module.kind})"))
         parts.append(
-            alert(problem or (reached and outline.error(node)) or outline.marks.get(node) or node.reason)
+            alert(problem or (reached and outline.error(node)) or outline.notes.marks.get(node) or node.reason)
         )
         if outline.trace.gradient_trouble(node) and reached:
             parts.append(alert("In the backward pass, this op turns finite gradients into NaN or infinity."))

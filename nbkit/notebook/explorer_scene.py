@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkit.draw import labels, text
+from nbkit.draw import text
 from nbkit.notebook.explorer_details import Details, help_html
 from nbkit.notebook.explorer_state import Browsing
 
@@ -72,7 +72,7 @@ def _progress(browsing: Browsing) -> tuple[Classes, dict[str, str]]:
         has_failed = moment.node in box.nodes and browsing.outline.error(moment.node)
         if not (timeline.has_run(box.nodes[-1], step) or has_failed):
             classes["waiting"].append(box.id)
-        last = labels.last_result(box.nodes)
+        last = browsing.outline.result_of(box.nodes)
         if not last.outputs:
             continue
         value = last.outputs[0]

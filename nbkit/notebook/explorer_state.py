@@ -9,10 +9,11 @@ from nbkit.api.drawing import Drawing
 from nbkit.api.steps import stepped
 from nbkit.draw import dot, text
 from nbkit.draw.folding import Folds
-from nbkit.draw.groups import Group
+from nbkit.draw.groups import Group, can_open
 from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, render
-from nbkit.draw.view import View, can_open, fitted
+from nbkit.draw.view import View
+from nbkit.draw.fitting import fitted
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.notebook.explorer_timeline import Moment, Timeline, changed_since_recorded, first_recorded_nan
 
