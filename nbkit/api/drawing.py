@@ -10,13 +10,17 @@ from typing import Any
 import graphviz
 
 from nbkit import draw
+from nbkit.api import workspaces
+from nbkit.api.measure import node_costs
 from nbkit.draw.options import Options
 from nbkit.draw.outline import Notes, Outline
 from nbkit.explain.history import History
 from nbkit.explain.mistakes import marks
 from nbkit.graph.node import Node
+from nbkit.observe.costs import Cost
 from nbkit.observe.trace import Trace
 from nbkit.record import modes
+from nbkit.record.outdated import outdated_nodes
 from nbkit.replay.replayer import Replayer
 
 
@@ -26,13 +30,28 @@ class Drawing:
         # What a magic adds: the options to display with, and where the last replay failed.
         self.options = Options()
         self.failed: Node | None = None
+        # The program that addresses are given for: what is typed in a notebook goes to the whole recording.
+        self.whole = self.program
+        self._costs: dict[bool, Mapping[Node, Cost]] = {}
 
     @cached_property
     def mistakes(self) -> Mapping[Node, str]:
         return marks(History(self.program, self.trace))
 
     def outline(self, options: Options) -> Outline:
-        return Outline(self.program, self.trace, Notes(self.mistakes, self.failed), options)
+        if options.color and (timed := options.color == "time") not in self._costs:
+            self._costs[timed] = node_costs(self.replayer, timed=timed)
+        costs = self._costs[options.color == "time"] if options.color else {}
+        notes = Notes(self.mistakes, self.failed, self._outdated(), costs, self.whole)
+        return Outline(self.program, self.trace, notes, options)
+
+    def _outdated(self) -> Mapping[Node, str]:
+        recording = workspaces.recording_of()
+        if self.trace is not recording.trace:
+            return {}
+        workspaces.read_variables()
+        found = outdated_nodes(recording, self.program.nodes)
+        return {node: str(mark) if mark.is_cause else "" for node, mark in found.items()}
 
     def to_dot(self, **options: Any) -> graphviz.Digraph:
         with modes.paused():

@@ -5,7 +5,7 @@ chooses what is open, which gives a `view`. `labels` and `dot` write that down, 
 """
 
 from nbkit.draw.nearby import neighbourhood
-from nbkit.draw.pictures import mimebundle, to_dot, to_file
 from nbkit.draw.paging import view_of
+from nbkit.draw.pictures import mimebundle, to_dot, to_file
 
 __all__ = ["mimebundle", "neighbourhood", "to_dot", "to_file", "view_of"]

@@ -8,9 +8,9 @@ import graphviz
 
 from nbkit.draw import labels, style, text
 from nbkit.draw.labels import Label
+from nbkit.draw.shading import Shading
 from nbkit.draw.view import Box, Panel, View
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.draw.shading import Shading
 from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.graph.structure import leaves
 
@@ -32,7 +32,9 @@ def new_graph(direction: str) -> graphviz.Digraph:
 
 
 def to_dot(view: View, note: str = "") -> graphviz.Digraph:
-    is_short = view.length() <= _SHORT and all(group.kind in ("root", "run") for group in view.groups.values())
+    is_short = view.length() <= _SHORT and all(
+        group.kind in ("root", "run") for group in view.groups.values()
+    )
     graph = new_graph(view.outline.options.direction or ("right" if is_short else "down"))
     if view.outline.options.backward:
         # Room for a head at both ends of an arrow; and an update's arrow may end at a frame.
@@ -58,7 +60,9 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
     elif view.outline.program.incomplete:
         note = f"The oldest nodes were forgotten. {note}"
     if shading is not None:
-        graph.attr(label=_table(f"<tr>{shading.legend()}<td> {escape(note, 200)}</td></tr>", 'cellpadding="0"'))
+        graph.attr(
+            label=_table(f"<tr>{shading.legend()}<td> {escape(note, 200)}</td></tr>", 'cellpadding="0"')
+        )
     elif note:
         graph.attr(label=f"<{escape(note, 200)}>")
     return graph
@@ -87,7 +91,9 @@ def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
     rows = [_headline(label.name, label.joint, label.title)]
     for tone, row in label.rows:
         if row:
-            rows.append(f'<font point-size="11" color="{style.TONES[tone]}">{escape(row, 56)}</font>')
+            rows.append(
+                f'<font point-size="11" color="{style.TONES[tone]}">{escape(row, 72 if tone == "outdated" else 56)}</font>'
+            )
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     look = dict(style.LOOKS[label.look])
     look["fillcolor"] = label.fill or look["fillcolor"]

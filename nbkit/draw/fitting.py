@@ -165,7 +165,9 @@ class _Sketch:
 
     def _size(self, item: Box | Group) -> Size:
         if item not in self._sizes:
-            nodes: list[Node] = item.nodes if isinstance(item, Box) else self.outline.ops[item.start : item.stop]
+            nodes: list[Node] = (
+                item.nodes if isinstance(item, Box) else self.outline.ops[item.start : item.stop]
+            )
             label = labels.label(self.outline, item if isinstance(item, Box) else Box("", nodes, item))
             rows = [row for _, row in label.rows if row] + [""] * bool(self.outline.options.color)
             width = max([len(label.headline) * _LETTER, *(len(row[:56]) * _SMALL_LETTER for row in rows)])

@@ -5,7 +5,7 @@ Ops run one after another, so a group is always a range of them.
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,7 +49,9 @@ class Group:
         return self.kind == "roll" and self.groups[0].kind == "pass"
 
     def without_runs(self) -> list[Group]:
-        return [inner for group in self.groups for inner in (group.groups if group.kind == "run" else [group])]
+        return [
+            inner for group in self.groups for inner in (group.groups if group.kind == "run" else [group])
+        ]
 
     def outward(self) -> Iterator[Group]:
         group: Group | None = self
@@ -69,7 +71,9 @@ def span(child: Child) -> range:
 
 
 def around(kind: GroupKind, title: str, children: Sequence[Child], library: bool = False) -> Group:
-    return Group(kind, title, span(children[0]).start, span(children[-1]).stop, list(children), library=library)
+    return Group(
+        kind, title, span(children[0]).start, span(children[-1]).stop, list(children), library=library
+    )
 
 
 def can_open(group: Group) -> bool:
@@ -132,7 +136,8 @@ def _owner(ops: Sequence[Node]) -> str:
     """The path of the module that holds all the state which these ops make."""
     state = [value for node in ops for value in node.outputs if value.is_weight]
     paths = [value.name.split(".")[:-1] for value in state if value.name]
-    return ".".join(os.path.commonprefix(paths)) if paths else ""
+    shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))
+    return ".".join(parts[0] for parts in shared)
 
 
 def _pass_to_restart(chain: list[_Open], shared: int, ops: Sequence[Node], position: int) -> int:
@@ -164,7 +169,9 @@ def _levels(node: Node) -> list[_Level]:
             if kind := _constructed(caller):
                 levels.append(_Level("module", kind, (caller, kind), None, frame.library, caller))
         elif caller is not None and _deserves_a_box(frame):
-            levels.append(_Level("function", frame.function, (caller, frame.function), None, frame.library, caller))
+            levels.append(
+                _Level("function", frame.function, (caller, frame.function), None, frame.library, caller)
+            )
         for line in () if frame.library else frame.loops:
             title = str(replace(frame, line=line))
             levels += [_Level("loop", title, (node.site.run, title)), _Level("pass", title, None)]
@@ -176,7 +183,14 @@ def _levels(node: Node) -> list[_Level]:
 def _module_level(scope: Scope) -> _Level:
     module = scope.module.get()
     library = module is not None and type(module).__module__.startswith(("torch.", "transformers."))
-    return _Level("module", scope.module.kind, scope.site.frames[-1:], scope, library, next(reversed(scope.site.frames), None))
+    return _Level(
+        "module",
+        scope.module.kind,
+        scope.site.frames[-1:],
+        scope,
+        library,
+        next(reversed(scope.site.frames), None),
+    )
 
 
 def _constructed(caller: Frame) -> str | None:

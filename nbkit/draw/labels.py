@@ -36,17 +36,28 @@ def label(outline: Outline, box: Box) -> Label:
     node = outline.seen(box.nodes[-1])
     if box.group is not None:
         made = _folded(outline, box.group, box.nodes)
-    elif outline.options.module and node.outputs and node.kind is Kind.OP and box.nodes[-1] not in outline.position:
+    elif (
+        outline.options.module
+        and node.outputs
+        and node.kind is Kind.OP
+        and box.nodes[-1] not in outline.position
+    ):
         # What the module that was asked for is given.
-        name = outline.address[box.nodes[-1].outputs[0]]
+        name = outline.address(box.nodes[-1].outputs[0])
         made = Label(name, "", "input", _result_rows(outline, node))
     elif len(box.nodes) > 1:
         names = {other.name for other in box.nodes}
         name = node.name if len(names) == 1 else None
-        made = Label(name or "", text.count(len(box.nodes), "trained tensor" if node.op == "leaf" else node.op), _source_look(outline, node), joint="  ")
+        made = Label(
+            name or "",
+            text.count(len(box.nodes), "trained tensor" if node.op == "leaf" else node.op),
+            _source_look(outline, node),
+            joint="  ",
+        )
     else:
         made = single(outline, node)
     made.computed = not (node.deferred or (node.op == "placeholder" and not outline.replayed))
+    _add_outdated(made, outline, box.nodes)
     _add_trouble(made, outline, box.nodes)
     return made
 
@@ -115,7 +126,10 @@ def heading(group: Group) -> tuple[str, str]:
     if group.kind == "pass" and group.parent is not None and group.parent.kind == "loop":
         earlier = [other for other in group.parent.groups if other.start < group.start]
         if all(other.kind == "pass" or other.is_rolled_loop for other in earlier):
-            return "", f"pass {sum(len(other.children) if other.kind == 'roll' else 1 for other in earlier) + 1:,}"
+            return (
+                "",
+                f"pass {sum(len(other.children) if other.kind == 'roll' else 1 for other in earlier) + 1:,}",
+            )
     if group.kind in ("loop", "pass"):
         return group.kind, group.title
     return _attribute(group), group.title
@@ -181,6 +195,15 @@ def _parameter_count(nodes: list[Node]) -> int:
         if value.live is not None and value.live.role in ("parameter", "leaf")
     }
     return sum(math.prod(size for size in shape if isinstance(size, int)) for shape in shapes.values())
+
+
+def _add_outdated(made: Label, outline: Outline, nodes: list[Node]) -> None:
+    outdated = outline.notes.outdated
+    cause = next(filter(None, map(outdated.get, nodes)), "")
+    if cause or outline.result_of(nodes) in outdated:
+        made.look = "outdated"
+        reason, _, remedy = cause.replace("`", "").partition("; ")
+        made.rows += [("outdated", f"outdated: {reason}" if reason else "outdated"), ("outdated", remedy)]
 
 
 def _add_trouble(made: Label, outline: Outline, nodes: list[Node]) -> None:

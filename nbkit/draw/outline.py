@@ -5,25 +5,24 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from nbkit import compat
-from nbkit.draw.runs import is_plumbing
-from nbkit.draw.tidying import tidy
-from nbkit.graph.origin import ModuleInfo
-from nbkit.observe.costs import Cost
-from dataclasses import dataclass, field
 from nbkit.draw.groups import Group, nest
 from nbkit.draw.options import Options
+from nbkit.draw.runs import is_plumbing
+from nbkit.draw.tidying import tidy
 from nbkit.graph.depend import edges
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.origin import ModuleInfo
 from nbkit.graph.program import Program
+from nbkit.observe.costs import Cost
 from nbkit.observe.trace import Trace
-
 
 # With more trained leaves than this, those that a function uses are drawn as part of it.
 _MOST_LEAVES = 6
@@ -37,9 +36,11 @@ class Notes:
     marks: Mapping[Node, str] = field(default_factory=dict)
     # Where the last replay failed, which leaves the node itself as it was.
     failed: Node | None = None
-    # The nodes that no longer stand for the notebook's code, each with what to do about it.
+    # The nodes that no longer stand for the notebook's code, each with why and what to do; "" if it only follows.
     outdated: Mapping[Node, str] = field(default_factory=dict)
     costs: Mapping[Node, Cost] = field(default_factory=dict)
+    # The program in which addresses should work, if that is a larger one.
+    whole: Program | None = None
 
 
 class Link(NamedTuple):
@@ -122,12 +123,17 @@ class Outline:
     def sources(self) -> dict[Node, list[tuple[Node, Value]]]:
         return edges(self.program.nodes)
 
-    @cached_property
-    def address(self) -> dict[Value, str]:
-        return self.program.addresses.labels
+    def address(self, value: Value) -> str:
+        whole = self.notes.whole or self.program
+        return (whole if whole.own(value) in whole.producer else self.program).addresses.of(value)
 
     def _can_bypass(self, node: Node) -> bool:
-        is_noted = node in self.notes.marks or self.error(node) or self.trace.trouble(node).born
+        is_noted = (
+            node in self.notes.marks
+            or self.error(node)
+            or self.trace.trouble(node).born
+            or self.notes.outdated.get(node)
+        )
         return is_plumbing(node) and not is_noted and node.outputs[0] not in self.program.targets
 
     def _module_state(self) -> set[Value]:
@@ -135,18 +141,26 @@ class Outline:
         state, leaves = set(), set()
         for node in (*self.ops, *self.bypassed):
             for value in node.inputs:
-                if value.live is not None and node.scope is not None and value.live.role in ("parameter", "buffer"):
+                if (
+                    value.live is not None
+                    and node.scope is not None
+                    and value.live.role in ("parameter", "buffer")
+                ):
                     state.add(value)
                 elif value.is_weight and node.ambient.grad and node.outputs and len(node.stack) > 1:
                     leaves.add(value)
-        return state.union(leaves if len(leaves) > _MOST_LEAVES else ()).difference(marked, self.program.targets)
+        return state.union(leaves if len(leaves) > _MOST_LEAVES else ()).difference(
+            marked, self.program.targets
+        )
 
     def _links(self, shown: list[Node]) -> list[Link]:
         links = []
         last_write: dict[int, Node] = {}
         origins: dict[Node, list[tuple[Node, Value]]] = {}
         for node, direct in edges(shown).items():
-            sources = [origin for source, value in direct for origin in origins.get(source, [(source, value)])]
+            sources = [
+                origin for source, value in direct for origin in origins.get(source, [(source, value)])
+            ]
             if node in self.bypassed:
                 origins[node] = sources[:1]
             if node not in self.position:
@@ -176,8 +190,14 @@ class Outline:
                     around = [group for group in around if group.kind in ("pass", "root")]
                 elif node.name is not None and node.op not in ("parameter", "buffer"):
                     around = [group for group in around if group.kind in ("pass", "part", "root")]
-                home = next(group for group in around if group.kind not in ("roll", "run") and not _is_one_op(group))
-            elif self.options.module is None and node not in self.bypassed and (not self.ops or self._stands_alone(node)):
+                home = next(
+                    group for group in around if group.kind not in ("roll", "run") and not _is_one_op(group)
+                )
+            elif (
+                self.options.module is None
+                and node not in self.bypassed
+                and (not self.ops or self._stands_alone(node))
+            ):
                 home = self.root
             else:
                 continue
@@ -186,7 +206,9 @@ class Outline:
 
     def _stands_alone(self, source: Node) -> bool:
         """Whether to draw an input or a piece of state that no op uses."""
-        asked_for = self.options.parameters or source in self.notes.marks or source.result in self.program.targets
+        asked_for = (
+            self.options.parameters or source in self.notes.marks or source.result in self.program.targets
+        )
         is_own = source.op not in ("parameter", "buffer") and source.result not in self.tucked
         return asked_for or (source.name is not None and is_own)
 
@@ -245,7 +267,11 @@ def _calls_of(path: str, ops: list[Node]) -> tuple[list[Node], set[ModuleInfo]]:
         if named := {module for module in called if f"{spell(module.path)}.".startswith(f"{path}.")}:
             chains = {scope: [s.module for s in chain] for scope, chain in scopes.items()}
             inside = {scope: chain for scope, chain in chains.items() if not named.isdisjoint(chain)}
-            outer = {m for chain in inside.values() for m in chain[max(map(chain.index, named.intersection(chain))) + 1 :]}
+            outer = {
+                m
+                for chain in inside.values()
+                for m in chain[max(map(chain.index, named.intersection(chain))) + 1 :]
+            }
             return [node for node in ops if node.scope in inside], outer
     known = [module.path for module in called]
     some = list(dict.fromkeys(difflib.get_close_matches(path, known) + known))[:8]

@@ -13,8 +13,8 @@ import graphviz
 
 from nbkit.draw import dot, text
 from nbkit.draw.outline import Outline
-from nbkit.draw.render import RenderError, TooSlow, image_tag, render, with_palette
 from nbkit.draw.paging import view_of
+from nbkit.draw.render import RenderError, TooSlow, image_tag, render, with_palette
 from nbkit.draw.view import View
 from nbkit.graph.listing import listing
 from nbkit.graph.program import Program

@@ -44,4 +44,4 @@ class Shading:
         """The cells of a table's row."""
         swatches = "".join(f'<td bgcolor="{shade}" width="18"> </td>' for shade in style.SHADES)
         ends = f"{self._title}: {self._text(self._all)} in all", self._text(self._most)
-        return f'<td>{ends[0]}     0 </td>{swatches}<td> {ends[1]}</td>'
+        return f"<td>{ends[0]}     0 </td>{swatches}<td> {ends[1]}</td>"

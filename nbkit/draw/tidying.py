@@ -38,7 +38,9 @@ class _Tidier:
         for child in group.children:
             if isinstance(child, Group):
                 self.tidy(child, inside_library=is_library_call or group.kind == "module")
-            children += child.children if isinstance(child, Group) and self._needless(child, group) else [child]
+            children += (
+                child.children if isinstance(child, Group) and self._needless(child, group) else [child]
+            )
         group.children = children
         if is_library_call and self._calls_back(group):
             if inside_library:
@@ -56,12 +58,16 @@ class _Tidier:
         if self.is_outside(group):
             return True
         if group.kind == "loop":
-            return not any(inner.kind in ("pass", "part", "roll") for inner in group.groups) or self._is_one(group)
+            return not any(inner.kind in ("pass", "part", "roll") for inner in group.groups) or self._is_one(
+                group
+            )
         if group.kind == "module":
             # A library's container that is all of its owner, or that holds one roll.
             modules = [inner for inner in parent.groups if inner.kind != "function"]
             is_all = parent.kind == "module" and not parent.library and modules == [group]
-            holds_one_roll = parent.kind == "module" and self._is_one(group) and group.groups[0].kind == "roll"
+            holds_one_roll = (
+                parent.kind == "module" and self._is_one(group) and group.groups[0].kind == "roll"
+            )
             return self._only_contains(group) and (is_all or holds_one_roll)
         if group.kind != "function":
             return False
@@ -138,7 +144,9 @@ class _Tidier:
 
         def is_bookkeeping(child: Child) -> bool:
             nodes = [self.ops[position] for position in span(child)]
-            trains = any(n.kind in (Kind.BACKWARD, Kind.UPDATE) or min(n.writes, default=0) < 0 for n in nodes)
+            trains = any(
+                n.kind in (Kind.BACKWARD, Kind.UPDATE) or min(n.writes, default=0) < 0 for n in nodes
+            )
             return self._is_own_work(child) and not trains
 
         kept: list[Child] = []

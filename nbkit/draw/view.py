@@ -121,7 +121,9 @@ class View:
         holds: dict[Box, set[int]] = defaultdict(set)
         for node, box in self.box_of.items():
             if node.kind is Kind.INPUT or node.scope is not None or box.group is not None:
-                held = node.outputs if node.kind is Kind.INPUT else self.outline.tucked.intersection(node.inputs)
+                held = (
+                    node.outputs if node.kind is Kind.INPUT else self.outline.tucked.intersection(node.inputs)
+                )
                 holds[box].update(value.memory for value in held if value.is_weight and value.requires_grad)
         writes: dict[Box, set[int]] = defaultdict(set)
         for node in self.outline.ops:

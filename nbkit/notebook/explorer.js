@@ -90,6 +90,7 @@ function render({ model, el }) {
     nan: () => ask("run_to_nan"),
     earlier: () => ask("turn", -1),
     later: () => ask("turn", 1),
+    measure: () => ask("measure"),
     go_to: (button) => ask("go_to", Number(button.dataset.to)),
     copy(button) {
       getSelection().selectAllChildren(part(".nbkit-address"));

@@ -23,7 +23,7 @@ from nbkit.notebook.explorer_scene import scene
 from nbkit.notebook.explorer_state import Browsing
 from nbkit.record import modes
 
-_ACTIONS = ("activate", "go_to", "search", "step_to", "step_by", "run_to_nan", "turn", "reset")
+_ACTIONS = ("activate", "go_to", "measure", "search", "step_to", "step_by", "run_to_nan", "turn", "reset")
 # What the still pictures may add to a notebook, leaving room for the widget's own saved state.
 _STILL_BYTES = 85_000
 # Where the widget has no kernel behind it, JupyterLab writes an error in its place, just above the still.

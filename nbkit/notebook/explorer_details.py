@@ -8,11 +8,12 @@ import torch
 
 from nbkit.draw import labels, style, text
 from nbkit.draw.source import frame_html, stack_html
-from nbkit.graph.node import Node, Value, type_text
+from nbkit.graph.node import Kind, Node, Value, type_text
 from nbkit.notebook.explorer_charts import chart, real_numbers
 from nbkit.notebook.explorer_html import alert, brief, facts, grid, heading, link, note, tensor_html
 from nbkit.notebook.explorer_state import Browsing
 from nbkit.observe.chain import Derivation, Path
+from nbkit.observe.costs import bytes_text, flops_text, seconds_text
 
 _MOST_OPERANDS = 8
 _MOST_RESULTS = 2
@@ -55,17 +56,25 @@ class Details:
         if node.scope is not None:
             parts.append(note(f"in {node.module} ({node.scope.module.kind})"))
         parts.append(
-            alert(problem or (reached and outline.error(node)) or outline.notes.marks.get(node) or node.reason)
+            alert(
+                problem or (reached and outline.error(node)) or outline.notes.marks.get(node) or node.reason
+            )
         )
         if outline.trace.gradient_trouble(node) and reached:
             parts.append(alert("In the backward pass, this op turns finite gradients into NaN or infinity."))
-        parts += [frame_html(node.source), self._turn()]
+        if node in outline.notes.outdated:
+            parts.append(
+                alert(f"Outdated: {outline.notes.outdated[node] or 'it comes from an outdated value'}.")
+            )
+        parts += [self._address(), frame_html(node.source), self._turn()]
         if derivation is not None:
             parts.append(self._chain_rule(derivation))
         elif reached:
             parts += [self._value(value) for value in node.outputs[:_MOST_RESULTS] if value.dtype is not None]
         if node.tensors:
             parts += [heading("Operands"), self._operands()]
+        if node.kind in (Kind.OP, Kind.BACKWARD, Kind.UPDATE):
+            parts += [heading("Cost"), self._cost()]
         if len(node.stack) > 1:
             parts += [heading("Call stack"), stack_html(node)]
         return "".join(parts)
@@ -73,6 +82,25 @@ class Details:
     def _has_run(self, node: Node) -> bool:
         timeline, step = self.browsing.timeline, self.browsing.step
         return timeline is None or step is None or timeline.has_run(node, step)
+
+    def _address(self) -> str:
+        if not self.node.outputs:
+            return ""
+        address = escape(self.outline.address(self.node.outputs[0]))
+        button = '<button data-do="copy" aria-label="Copy the address">Copy</button>'
+        return f'<div><span class="nbkit-address">{address}</span>{button}</div>'
+
+    def _cost(self) -> str:
+        if self.browsing.costs is None:
+            return '<button data-do="measure" title="Makes a few trials">Measure</button>'
+        if (cost := self.browsing.costs.get(self.node)) is None:
+            return note("It did not run.")
+        times = {"forward": cost.forward_seconds, "backward": cost.backward_seconds}
+        sizes = {"result": cost.bytes, "saved for backward": cost.saved_bytes, "state": cost.state_bytes}
+        rows = [(name, seconds_text(seconds)) for name, seconds in times.items() if seconds]
+        rows += [("FLOPs", flops_text(cost.flops))] if cost.flops else []
+        rows += [(name, bytes_text(size)) for name, size in sizes.items() if size]
+        return facts(rows) if rows else note("None to speak of.")
 
     def _turn(self) -> str:
         member = self.browsing.member()
@@ -86,7 +114,7 @@ class Details:
         )
 
     def _name(self, value: Value) -> str:
-        return labels.short_name(self.node, value) if value.name else self.outline.address[value]
+        return labels.short_name(self.node, value) if value.name else self.outline.address(value)
 
     def _link(self, words: str, node: Node) -> str:
         return link(words, self.outline.program.nodes.index(node))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from nbkit.api.drawing import Drawing
+from nbkit.api.measure import node_costs
 from nbkit.api.steps import stepped
 from nbkit.draw import dot, text
+from nbkit.draw.fitting import fitted
 from nbkit.draw.folding import Folds
 from nbkit.draw.groups import Group, can_open
-from nbkit.draw.outline import Outline
 from nbkit.draw.render import RenderError, render
 from nbkit.draw.view import View
-from nbkit.draw.fitting import fitted
+from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.notebook.explorer_timeline import Moment, Timeline, changed_since_recorded, first_recorded_nan
+from nbkit.observe.costs import Cost
 
 
 class Browsing:
@@ -24,6 +27,7 @@ class Browsing:
         self.outline = drawing.outline(drawing.options)
         # The last view that was rendered, with its DOT and its SVG.
         self._drawn: tuple[View, str, str] | None = None
+        self.costs: Mapping[Node, Cost] | None = None
         self.reset()
         if feed:
             self.step_to(len(self._timeline().moments))
@@ -52,12 +56,15 @@ class Browsing:
         """Follow a link in the side panel."""
         self._select(self.outline.program.nodes[position], unfold=True)
 
+    def measure(self) -> None:
+        self.costs = node_costs(self.drawing.replayer, self.feed)
+
     def search(self, query: str) -> None:
         """Go to the first match or, for the same query again, to the next."""
         query = query.strip()
         again = query == self.query and self.selected in self.matches
         if not again:
-            self.query, self.matches = query, _matching(self.outline, query) if query else []
+            self.query, self.matches = query, self._matching(query) if query else []
         if not self.matches:
             self.status = f"Nothing matches “{query}”." if query else ""
             return
@@ -129,6 +136,18 @@ class Browsing:
             self._refold(self.view.folds)
         return self.timeline
 
+    def _matching(self, query: str) -> list[Node]:
+        """The node at that address comes first, then those whose name, op or module holds the query."""
+        program, folded = self.outline.program, query.lower()
+        nodes = [node for node in program.shown if node in self.outline.home]
+        found = [node for node in nodes if (node.name or "").lower() == folded]
+        found += [node for node in nodes if folded in _words(node)]
+        for addressed in (self.drawing.whole, program):
+            with contextlib.suppress(Refusal):
+                if node := program.producer.get(program.own(addressed.resolve(query))):
+                    return list(dict.fromkeys([node, *found]))
+        return list(dict.fromkeys(found))
+
     def _starts_spoiled(self) -> bool:
         self._timeline()
         return bool(self._spoiled_state())
@@ -192,14 +211,6 @@ def _some(values: list[Value]) -> str:
     return first if len(values) == 1 else f"{first} and {text.count(len(values) - 1, 'other')}"
 
 
-def _matching(outline: Outline, query: str) -> list[Node]:
-    """Nodes with just that name come first, then those whose name, op or module holds the query."""
-    query = query.lower()
-    nodes = [node for node in outline.program.shown if node in outline.home]
-    exact = [node for node in nodes if (node.name or "").lower() == query]
-
-    def words(node: Node) -> str:
-        kind = node.scope.module.kind if node.scope else ""
-        return f"{node.name or ''} {node.op} {node.module or ''} {kind}".lower()
-
-    return list(dict.fromkeys(exact + [node for node in nodes if query in words(node)]))
+def _words(node: Node) -> str:
+    kind = node.scope.module.kind if node.scope else ""
+    return f"{node.name or ''} {node.op} {node.module or ''} {kind}".lower()
