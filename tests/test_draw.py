@@ -9,44 +9,14 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from IPython.core.error import UsageError
+from picture import SVG, Picture, embedded
 from torch import nn
 
 import nbkit
 from nbkit import draw
 from nbkit.draw import pictures, render
 
-SVG = "{http://www.w3.org/2000/svg}"
 MARKUP = '<b>&amp;"\\N</b>{|}'
-
-
-class Picture:
-    """The boxes, frames and arrows of a graph as it is displayed."""
-
-    def __init__(self, graph, **options):
-        if options:
-            (self.svg,) = render.render(graph.to_dot(**options).source, "svg")
-        else:
-            self.svg = embedded(graph._repr_mimebundle_()["text/html"])
-        root = ElementTree.fromstring(self.svg)
-        self.size = int(root.get("width")), int(root.get("height"))
-        # Graphviz writes the boxes in an order of its own.
-        groups = sorted(root.iter(f"{SVG}g"), key=lambda group: group.get("id").rjust(9))
-        lines = {
-            group.get("id"): [
-                " ".join("".join(text.itertext()).split()) for text in group.findall(f"{SVG}text")
-            ]
-            for group in groups
-        }
-        self.boxes = [rows for id, rows in lines.items() if re.fullmatch(r"n\d+", id)]
-        self.titles = [rows[0] for rows in self.boxes]
-        self.frames = [rows[0] for id, rows in lines.items() if re.fullmatch(r"p\d+", id)]
-        ends = [id.split("-") for id in lines if "-" in id]
-        self.arrows = {(lines[tail][0], lines[head][0], kind) for tail, head, kind in ends}
-        self.note = "".join(lines["graph0"])
-
-
-def embedded(html):
-    return base64.b64decode(re.search(r"base64,([^\"]+)", html)[1])
 
 
 class Block(nn.Module):
@@ -131,7 +101,7 @@ def test_one_module_with_its_parameters(tower):
     picture = Picture(tower("%graph --module model.2 --parameters --direction right"))
     assert ("model.2.fc.weight parameter", "fc Linear", "value") in picture.arrows
     assert not any("model.3" in title for title in picture.titles)
-    assert ("add", "norm LayerNorm", "value") in picture.arrows
+    assert ("model.1", "norm LayerNorm", "value") in picture.arrows
 
 
 def test_startup(nb):

@@ -245,3 +245,25 @@ def test_the_still_picture_shows_the_feed(loop, monkeypatch):
     still = shown[-1]["text/html"]
     assert "a trial with another `x`" in still
     assert b">51<" in base64.b64decode(re.search(r'base64,([^"]+)', still)[1])
+
+
+def test_a_search_takes_an_address_and_the_panel_gives_one_that_works_in_the_notebook(nb):
+    nb("model = nn.Sequential(nn.Linear(3, 9), nn.ReLU(), nn.Linear(9, 1))\n%immediate_on")
+    nb("other = torch.ones(2).sin().cos()\nx = torch.randn(2, 3)\nloss = model(x).exp().sum()")
+    explorer = nb("%explore loss")
+    explorer._act("search", "model[1]")
+    assert details(explorer).startswith("relu in model.1 (ReLU) model.1 Copy")
+    explorer._act("search", "exp")
+    address = re.search('nbkit-address">(.*?)<', explorer.scene["details"])[1]
+    assert nbkit.fetch(address).sum() == nb["loss"]
+    explorer._act("search", "relu")
+    explorer._act("search", address)
+    assert explorer.scene["focus"] == box(explorer, "exp")
+
+
+def test_a_nodes_cost_is_measured_on_request():
+    explorer = nbkit.trace(lambda x: x @ x, torch.ones(5, 5)).explore()
+    explorer._act("search", "matmul")
+    assert "Cost Measure" in details(explorer)
+    explorer._act("measure")
+    assert re.search(r"Cost forward .* FLOPs 250 .*result 100 B", details(explorer))

@@ -35,7 +35,7 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
     is_short = view.length() <= _SHORT and all(
         group.kind in ("root", "run") for group in view.groups.values()
     )
-    graph = new_graph(view.outline.options.direction or ("right" if is_short else "down"))
+    graph = new_graph(view.outline.direction or ("right" if is_short else "down"))
     if view.outline.options.backward:
         # Room for a head at both ends of an arrow; and an update's arrow may end at a frame.
         graph.attr(ranksep="0.36", compound="true")
@@ -91,9 +91,8 @@ def add_box(graph: graphviz.Digraph, id: str, label: Label) -> None:
     rows = [_headline(label.name, label.joint, label.title)]
     for tone, row in label.rows:
         if row:
-            rows.append(
-                f'<font point-size="11" color="{style.TONES[tone]}">{escape(row, 72 if tone == "outdated" else 56)}</font>'
-            )
+            words = escape(row, 72 if tone == "outdated" else 56)
+            rows.append(f'<font point-size="11" color="{style.TONES[tone]}">{words}</font>')
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     look = dict(style.LOOKS[label.look])
     look["fillcolor"] = label.fill or look["fillcolor"]

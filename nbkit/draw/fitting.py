@@ -24,16 +24,16 @@ _GAP, _FRAME_TOP, _FRAME_SIDE = 17, 27, 8
 _MOST_BOXES = 70
 
 
-def fitted(outline: Outline, page: Size = PAGE, direction: str = "down") -> View:
+def fitted(outline: Outline, page: Size = PAGE) -> View:
     folds = first_folds(outline)
     if outline.options.depth is None:
-        _open_what_fits(outline, folds, page, outline.options.direction or direction)
+        _open_what_fits(outline, folds, page, outline.direction or "down")
     return View(outline, folds)
 
 
 def _open_what_fits(outline: Outline, folds: Folds, page: Size, direction: str) -> None:
     sketch, importance = _Sketch(outline, folds, direction), _Importance(outline)
-    if direction == "right" and page is PAGE:
+    if outline.options.direction == "right" and page is PAGE:
         # A notebook's picture is scaled to the cell's width, and may take a little more.
         page = (1.5 * page[0], page[1])
     # A picture that is too large with everything shut need not stay shut, as long as it grows no more.
@@ -119,7 +119,7 @@ class _Sketch:
         self.around = {box: groups for box, groups in view.top.walk()}
         self.tails = defaultdict(list)
         for tail, head, kind in view.arrows:
-            if kind in ("value", "gradient"):
+            if kind in ("value", "gradient", "order"):
                 self.tails[head].append(tail)
         self._sizes: dict[Box | Group, Size] = {}
 

@@ -67,7 +67,11 @@ def single(outline: Outline, node: Node) -> Label:
         role = "" if node.op == "leaf" and node.name else node.op
         made = Label(node.name or "", role, _source_look(outline, node), joint="  ")
     else:
-        names = {value: short_name(node, value) for value in node.inputs}
+        names: dict[Value, str] = {}
+        for value in dict.fromkeys(node.inputs):
+            # In `x + mlp(x)` the layer may have called its result `x` too, which would read as `x + x`.
+            name = short_name(node, value)
+            names[value] = UNNAMED if name in names.values() else name
         results = ", ".join(value.name for value in node.outputs[:3] if value.name) or node.failed_name
         call = text.clip(short_text(node, names))
         # `w = w -= step` would say it twice.

@@ -79,6 +79,9 @@ class Outline:
                 else:
                     child.parent = group
                     self.groups.append(child)
+        # Constructors do not feed one another, so to the right they stand in a column and not in a long row.
+        constructs = any(group.path and group.scope is None for group in self.groups)
+        self.direction = options.direction or ("right" if constructs else None)
         # Parameters and buffers that are drawn as part of the ops that use them.
         self.tucked = set() if options.parameters else self._module_state()
         self.links = self._links(shown)

@@ -45,6 +45,7 @@ ROLLED_PANEL = {**PANEL, "color": "#5b8fd6", "penwidth": "2"}
 
 ARROWS = {
     "value": {},
+    "order": {"style": "invis"},
     "carried": {"style": "dashed", "constraint": "false", "color": "#5b8fd6"},
     "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "2.4"},
     "update": {"style": "dashed", "dir": "back", "weight": "0", "color": UPDATE, "penwidth": "1.6"},

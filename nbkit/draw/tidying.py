@@ -98,7 +98,9 @@ class _Tidier:
     def _is_own_work(self, child: Child) -> bool:
         if isinstance(child, int):
             return self.ops[child].stack[-1].library
-        return child.kind == "function" and child.library
+        if child.kind == "module" or (child.kind == "function" and not child.library):
+            return False
+        return all(map(self._is_own_work, child.children[: 1 if child.kind == "roll" else None]))
 
     def _layers_run_through(self, loop: Group) -> list[Group]:
         """The layers of `for layer in layers: x = layer(x)`, which reads best as just those."""

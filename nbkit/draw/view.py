@@ -41,7 +41,7 @@ class Panel:
 class Arrow(NamedTuple):
     tail: Box
     head: Box
-    # "value", "carried" (into the next pass), "gradient" (handed to an update) or "update"
+    # "value", "carried" (into the next pass), "gradient" (handed to an update), "update" or "order" (unseen)
     kind: str
 
     @property
@@ -62,6 +62,7 @@ class View:
         # With the values that travel along each.
         self.arrows: dict[Arrow, list[Value]] = defaultdict(list)
         self._connect()
+        self._keep_in_order()
         # For an update's arrow that ends at a frame, that frame.
         self.ends_at: dict[Arrow, Panel] = {}
         if outline.options.backward:
@@ -116,25 +117,38 @@ class View:
                 continue
             self.arrows[Arrow(tail, head, kind)].extend([value] if value else [])
 
+    def _keep_in_order(self) -> None:
+        """A scheduler's step has no arrows, and would float to the top as if it came first."""
+        connected = {end for arrow in self.arrows for end in arrow[:2]}
+        for panel in self.panels:
+            previous = None
+            for box in panel.items:
+                if isinstance(box, Box) and box.nodes[-1].kind is Kind.UPDATE:
+                    if box in connected:
+                        previous = box
+                    elif previous is not None:
+                        self.arrows[Arrow(previous, box, "order")] = []
+
     def _connect_updates(self) -> None:
         """From each update to what it writes: one arrow for a module whose weights it all writes."""
         holds: dict[Box, set[int]] = defaultdict(set)
         for node, box in self.box_of.items():
-            if node.kind is Kind.INPUT or node.scope is not None or box.group is not None:
-                held = (
-                    node.outputs if node.kind is Kind.INPUT else self.outline.tucked.intersection(node.inputs)
-                )
-                holds[box].update(value.memory for value in held if value.is_weight and value.requires_grad)
+            if node.kind is Kind.INPUT:
+                held = set(node.outputs)
+            else:
+                is_forward = any(value.requires_grad for value in node.outputs) and not node.writes
+                held = self.outline.tucked.intersection(node.inputs if is_forward else ())
+            holds[box].update(value.memory for value in held if value.is_weight and value.requires_grad)
         writes: dict[Box, set[int]] = defaultdict(set)
         for node in self.outline.ops:
             if node.scope is None and node.writes:
                 writes[self.box_of[node]].update(node.writes)
         for update, written in writes.items():
             done: set[int] = set()
-            # A module that is called again is shown updated once, at the call nearest to the update.
+            # A module that is called again is shown updated once, at its last call before the update.
             for item, boxes in reversed(list(self._holders(self.top, holds, written))):
                 weights = set().union(*(holds[box] for box in boxes))
-                if update not in boxes and not weights <= done:
+                if self.boxes.index(boxes[-1]) < self.boxes.index(update) and not weights <= done:
                     done |= weights
                     arrow = Arrow(update, boxes[-1], "update")
                     # The arrow back says that `w -= step` uses `w`, too.
