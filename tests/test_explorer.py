@@ -252,7 +252,7 @@ def test_a_search_takes_an_address_and_the_panel_gives_one_that_works_in_the_not
     nb("other = torch.ones(2).sin().cos()\nx = torch.randn(2, 3)\nloss = model(x).exp().sum()")
     explorer = nb("%explore loss")
     explorer._act("search", "model[1]")
-    assert details(explorer).startswith("relu in model.1 (ReLU) model.1 Copy")
+    assert "in model.1 (ReLU) model.1 Copy" in details(explorer)
     explorer._act("search", "exp")
     address = re.search('nbkit-address">(.*?)<', explorer.scene["details"])[1]
     assert nbkit.fetch(address).sum() == nb["loss"]

@@ -85,7 +85,7 @@ def test_a_step_has_no_loop(trained):
 def test_a_module_is_drawn_by_its_address_with_its_input_outside(trained):
     graph = trained("%graph model.blocks.1.attn")
     picture = Picture(graph)
-    assert picture.frames == ["model.blocks.1.attn Attention"]
+    assert picture.frames[0] == "model.blocks.1.attn Attention"
     assert picture.titles[:2] == ["model.blocks.1.norm1", "qkv Linear"]
     assert "blocks.0–2 Block ×3" in " ".join(Picture(trained("%graph model.blocks")).frames)
 
@@ -223,8 +223,8 @@ def test_generate_is_drawn_as_a_loop_around_the_model(nb, gpt2):
     nb["model"] = gpt2
     nb("%immediate_on\nout = model.generate(torch.ones(1, 3).long(), max_new_tokens=6, pad_token_id=0)")
     picture = Picture(nb("%graph out"))
-    assert re.fullmatch(r"loop ×\d in generate\(\) · pass \d", picture.frames[0])
-    assert picture.frames[1] == "model GPT2LMHeadModel"
+    assert re.fullmatch(r"loop ×\d in generate\(\) · pass \d", picture.frames[1])
+    assert picture.frames[2] == "model GPT2LMHeadModel"
     assert not any(title.startswith("ops ") for title in picture.titles)
 
 

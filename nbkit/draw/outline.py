@@ -63,7 +63,7 @@ class Outline:
         if options.module is not None:
             self.ops, outer = _calls_of(options.module, self.ops)
         # The ops that arrows go straight through.
-        self.bypassed = set() if options.plumbing else set(filter(self._can_bypass, self.ops))
+        self.bypassed = set() if options.plumbing else self._plumbing()
         self.ops = [node for node in self.ops if node not in self.bypassed]
         self.position = {node: position for position, node in enumerate(self.ops)}
         self.written = {memory for node in program.nodes for memory in node.writes}
@@ -130,14 +130,16 @@ class Outline:
         whole = self.notes.whole or self.program
         return (whole if whole.own(value) in whole.producer else self.program).addresses.of(value)
 
-    def _can_bypass(self, node: Node) -> bool:
-        is_noted = (
-            node in self.notes.marks
-            or self.error(node)
-            or self.trace.trouble(node).born
-            or self.notes.outdated.get(node)
-        )
-        return is_plumbing(node) and not is_noted and node.outputs[0] not in self.program.targets
+    def _plumbing(self) -> set[Node]:
+        """A result stays, and so does an op about which there is something to say."""
+        passed_on = {value for node in self.ops for value in node.inputs}.difference(self.program.targets)
+        noted = {*self.notes.marks, *(node for node, reason in self.notes.outdated.items() if reason)}
+        return {
+            node
+            for node in self.ops
+            if is_plumbing(node) and node.outputs[0] in passed_on
+            if not (node in noted or self.error(node) or self.trace.trouble(node).born)
+        }
 
     def _module_state(self) -> set[Value]:
         marked = {node.result for node in self.notes.marks if node.kind is Kind.INPUT}
