@@ -244,3 +244,12 @@ def test_the_magic_takes_names_a_step_a_feed_and_a_graph(nb):
     nb("z = nbkit.feed('z', torch.ones(1, 4))\ny = net(z)\ngraph = nbkit.get_graph('y')")
     for line in ("%cost y --by module z=torch.ones(5, 4)", "%cost graph --by module z=torch.ones(5, 4)"):
         assert [(row.name, row.flops) for row in nb(line).rows] == [("net", 2 * 5 * 4 * 2)]
+
+
+def test_a_value_that_python_read_does_not_stop_it_but_a_size_does():
+    graph = nbkit.trace(lambda x: x.view(len(x), 1) @ x[None] if x.sum() > 0 else x, torch.ones(4))
+    table = graph.cost({"x": -torch.ones(4)})
+    assert table.total.flops == 2 * 4 * 4 and "the recorded path" in str(table)
+    for device in ("cpu", "meta"):
+        with pytest.raises(nbkit.Refusal, match="size"):
+            graph.cost({"x": torch.ones(5, device=device)})

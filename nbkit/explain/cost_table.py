@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import html
 import os
+import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+import torch
+
 from nbkit.graph.node import Kind, Node
-from nbkit.graph.ops import plain
+from nbkit.graph.ops import Family, is_a, plain
 from nbkit.observe.costs import Cost, bytes_text, flops_text, seconds_text
 from nbkit.observe.ledger import Use
 from nbkit.replay.costing import Measurement
 
 _ROWS = 15
-_NAME_WIDTH, _BAR_WIDTH, _TEXT_WIDTH = 56, 10, 110
+_NAME_WIDTH, _BAR_WIDTH, _TEXT_WIDTH = 56, 10, 120
 _NAMED_OPS, _NAMED_HOLDERS = 10, 3
 _CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
 
 
 def _module(node: Node) -> str:
+    if node.kind is Kind.UPDATE and isinstance(node.args[0], torch.optim.Optimizer):
+        return f"(optimizer.{node.op})"
     return node.module or ("(no module)" if node.kind is Kind.OP else f"({node.op})")
 
 
@@ -110,6 +115,14 @@ class CostTable:
             notes.append(
                 "This is the cost without checkpointing: a replay keeps what a checkpoint would compute again."
             )
+        if not measurement.rounds and any(is_a(node, Family.RECURRENT) for node in nodes):
+            notes.append(
+                "A recurrent layer's kernel keeps a workspace that shapes do not tell, so the peak is too low."
+            )
+        if measurement.assumed:
+            notes.append(
+                f"This is the recorded path. Python would now read another value at {measurement.assumed[0]}"
+            )
         if self.by == "line" and self.rows:
             modules = {
                 node.module for node in nodes if node.module and node.site.quote() == self.rows[0].name
@@ -136,13 +149,15 @@ class CostTable:
         columns, shown = self._columns(), self._shown()
         names = [_cut(row.name, _NAME_WIDTH) for row in shown]
         width = max(map(len, [self.by, *names]))
-        table = [f"{self.by:{width}}  {'ops':>5}{''.join(f'{column.title:>10}' for column in columns)}"]
-        for name, row in zip(names, shown):
-            share = _share(columns[0], row, self.total) if columns else 0
-            cells = "".join(f"{column.cell(row):>10}" for column in columns)
-            table.append(
-                f"{name:{width}}  {row.calls:5}{cells}  {share:4.0%} {'█' * round(share * _BAR_WIDTH)}"
-            )
+        grid = [["ops", *(column.title for column in columns)]]
+        grid += [[str(row.calls), *(column.cell(row) for column in columns)] for row in shown]
+        widths = [max(map(len, cells)) + 2 for cells in zip(*grid)]
+        shares = [_share(columns[0], row, self.total) if columns else 0 for row in shown]
+        bars = [f"{share:5.0%} {'█' * round(share * _BAR_WIDTH)}" for share in shares]
+        table = [
+            f"{name:{width}}{''.join(map(str.rjust, cells, widths))}{bar}"
+            for name, cells, bar in zip([self.by, *names], grid, ["", *bars])
+        ]
         closing = [
             line
             for paragraph in (*self._peak, *self._notes)
@@ -162,8 +177,8 @@ class CostTable:
             f"<td>{row.calls}</td>{''.join(self._cell(column, row) for column in columns)}</tr>"
             for row in self._shown()
         )
-        peak = "".join(f'<div style="white-space:pre-wrap">{html.escape(line)}</div>' for line in self._peak)
-        notes = "<br>".join(map(html.escape, self._notes))
+        peak = "".join(f'<div style="white-space:pre-wrap">{_marked_up(line)}</div>' for line in self._peak)
+        notes = "<br>".join(map(_marked_up, self._notes))
         return (
             f'<div><b>{self._headline()}</b><table style="margin:6px 0;table-layout:auto">'
             f'<thead><tr><th style="text-align:left">{self.by}</th><th>ops</th>{titles}</tr></thead>'
@@ -181,6 +196,10 @@ class CostTable:
 
 def _row(name: str, costs: list[Cost]) -> Row:
     return Row(**asdict(Cost.total(costs)), name=name, calls=len(costs))
+
+
+def _marked_up(text: str) -> str:
+    return re.sub("`(.+?)`", r"<code>\1</code>", html.escape(text))
 
 
 def _cut(name: str, width: int) -> str:

@@ -17,6 +17,8 @@ class Cost:
     # None if nothing was run.
     forward_seconds: float | None = None
     backward_seconds: float | None = None
+    # Of an optimizer, or of clearing gradients.
+    update_seconds: float | None = None
     forward_flops: int = 0
     backward_flops: int = 0
     # Of new results: a view, or a write in place, has none.
@@ -28,9 +30,8 @@ class Cost:
 
     @property
     def seconds(self) -> float | None:
-        if self.forward_seconds is None and self.backward_seconds is None:
-            return None
-        return (self.forward_seconds or 0.0) + (self.backward_seconds or 0.0)
+        parts = (self.forward_seconds, self.backward_seconds, self.update_seconds)
+        return None if parts == (None, None, None) else sum(part or 0.0 for part in parts)
 
     @property
     def flops(self) -> int:

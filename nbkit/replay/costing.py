@@ -15,7 +15,8 @@ from nbkit.observe.ledger import Peak
 from nbkit.observe.meter import Meter
 from nbkit.observe.stopwatch import Stopwatch
 from nbkit.replay.executable import Executable
-from nbkit.replay.rehearsal import Rehearsal
+from nbkit.replay.guards import Assumed
+from nbkit.replay.rehearsal import SHAPE_GUARDS, Rehearsal
 
 # Timing goes on for this long, within these numbers of rounds.
 _SECONDS, _FEWEST, _MOST = 1.0, 3, 15
@@ -30,15 +31,30 @@ class Measurement:
     uncounted: Sequence[Node]
     # How many times each node was timed.
     rounds: int
+    # The lines at which Python would now read another value than it did.
+    assumed: Sequence[str] = ()
+
+
+class _RecordedPath(Assumed):
+    """No result is handed out, so a value that Python read need not hold. A size must, for the cost to be right."""
+
+    selection = "guards on values"
+
+    def wants(self, node: Node) -> bool:
+        return node.guard is not None and node.guard.what not in SHAPE_GUARDS
+
+    @property
+    def lines(self) -> list[str]:
+        return list(self._lines)
 
 
 def measure(executable: Executable, tensors: Sequence[torch.Tensor], timed: bool = True) -> Measurement:
     # This trial is the warm-up too.
-    meter = Meter(executable.program)
-    executable.trial(tensors, meter)
+    meter, path = Meter(executable.program), _RecordedPath()
+    executable.trial(tensors, path, meter)
     costs = {node: meter.costs[node] for node in executable.nodes if _is_charged(executable.program, node)}
     rounds = _time(executable, tensors, costs) if timed else 0
-    return Measurement(costs, meter.ledger.peak(), _uncounted(meter, costs), rounds)
+    return Measurement(costs, meter.ledger.peak(), _uncounted(meter, costs), rounds, path.lines)
 
 
 def predict(program: Program, fed: Mapping[Value, torch.Tensor], fetched: Sequence[Value]) -> Measurement:
@@ -61,11 +77,13 @@ def _time(executable: Executable, tensors: Sequence[torch.Tensor], costs: Mappin
     rounds, end = 0, perf_counter() + _SECONDS
     while rounds < _FEWEST or (rounds < _MOST and perf_counter() < end):
         for stopwatch.follows_backward in (True, False) if differentiates else (False,):
-            executable.trial(tensors, stopwatch)
+            executable.trial(tensors, _RecordedPath(), stopwatch)
         rounds += 1
     forward, backward = stopwatch.medians()
     for node, cost in costs.items():
-        cost.forward_seconds, cost.backward_seconds = forward.get(node, 0.0), backward.get(node, 0.0)
+        own = forward.get(node, 0.0)
+        cost.forward_seconds, cost.update_seconds = (0.0, own) if node.kind is Kind.UPDATE else (own, 0.0)
+        cost.backward_seconds = backward.get(node, 0.0)
     return rounds
 
 

@@ -23,6 +23,9 @@ from nbkit.observe.observer import Observer
 from nbkit.observe.trace import Stopped
 from nbkit.replay.executable import Executable
 
+# The guards that can be checked without values.
+SHAPE_GUARDS = ("size", "layout")
+
 
 def has_values(program: Program, fed: Mapping[Value, torch.Tensor]) -> bool:
     """Whether to run it for real. What graph mode recorded is run only if it is fed and its state exists."""
@@ -60,7 +63,7 @@ class Rehearsal(TorchFunctionMode):
             with self._no_data, self:
                 executable.run(list(self._fed.values()), *observers)
         except Stopped as stop:
-            if not isinstance(stop.__cause__, (compat.NeedsValues, compat.SizeDependsOnData)):
+            if not isinstance(stop.__cause__, compat.NO_RULE):
                 raise
             node = stop.failure.node
             raise Refusal(
@@ -76,8 +79,7 @@ class Rehearsal(TorchFunctionMode):
         if node.kind in (Kind.INPUT, Kind.LOST):
             return self._source(node)
         if node.guard is not None:
-            # Only a size or a layout can be checked without values.
-            return node if node.guard.what in ("size", "layout") else None
+            return node if node.guard.what in SHAPE_GUARDS else None
         if node.kind is Kind.SETTING:
             return None
         if node.kind is not Kind.UPDATE or isinstance(node.args[0], Value):

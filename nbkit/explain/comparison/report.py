@@ -58,13 +58,13 @@ class Comparison(Report):
 
     def __init__(self, text: str, node: Node | None, drawn: Sketch | None, chart: str, spark: str) -> None:
         super().__init__(f"{text}\n\n{spark}" if spark else text, node, None, drawn)
-        self._body, self._chart = text, chart
+        self._beside_chart, self._chart = text, chart
 
     def _repr_html_(self) -> str:
-        return self._html(self._body)
+        return self._html(self._beside_chart)
 
     def _picture(self) -> str:
-        return self._chart
+        return self._chart and f'<div style="margin-top:8px">{self._chart}</div>'
 
 
 def compare(a: Side, b: Side) -> Report:
@@ -148,9 +148,11 @@ def _values_part(trials: Trials, departure: Departure) -> _Finding:
     agreed = [seen for seen in agreed if pairing.agrees(seen) and not seen.of_weights]
     if agreed:
         last = max(agreed, key=lambda seen: seen.position)
+        name = name_of(trials.b, last)
         where = "" if last.is_given else f", from {last.node.source}"
-        where += f", inside `{last.node.module}`" if not last.is_given and has_named_layer(last.node) else ""
-        paragraphs.append(f"The last value on which both agree is {name_of(trials.b, last)}{where}.")
+        if not last.is_given and has_named_layer(last.node) and str(last.node.module) not in name:
+            where += f", inside `{last.node.module}`"
+        paragraphs.append(f"The last value on which both agree is {name}{where}.")
     headline = f"`{trials.b.label}` departs from `{trials.a.label}` at {title(ours.node)}: {found[0].kind}"
     return _with_errors(trials, _Finding(headline, paragraphs, (theirs, ours)))
 
