@@ -4,14 +4,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The release that the lessons' outputs and the benchmarks were made with; any from 2.11 on works.
 TORCH ?= torch==2.13.0
+# A file's tests stay on one worker, so that what they share is set up once.
+PYTEST = pytest -n auto --dist loadfile
 
-.PHONY: lab test lint bench lessons docs test-colab
+.PHONY: lab test lint bench lessons docs test-newest test-colab
 
 lab: $(VENV)/installed
 	$(BIN)/jupyter lab $(LAB_FLAGS) $(firstword $(sort $(wildcard notebooks/01*.ipynb)))
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,11 +31,17 @@ docs: $(VENV)/installed
 	$(BIN)/python docs/make_pictures.py
 	$(BIN)/python docs/make_errors.py
 
+# The tests again, on the newest torch that pip gives.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --upgrade torch -e ".[test]"
+	.venv-newest/bin/$(PYTEST)
+
 # The tests again, on the IPython and widget releases that Colab has.
 test-colab:
 	$(PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install "$(TORCH)" -e ".[test]" -c tests/colab-constraints.txt
-	.venv-colab/bin/pytest
+	.venv-colab/bin/$(PYTEST)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

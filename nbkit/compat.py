@@ -53,12 +53,12 @@ push_mode = torch._C._push_on_torch_function_stack
 pop_mode = torch._C._pop_torch_function_stack
 
 
-def _any_autocast_with_mps() -> bool:
+def any_autocast_with_mps() -> bool:
     return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
 # Torch's own test leaves out MPS. It runs for every op, so only a build that has MPS pays for more.
-any_autocast = _any_autocast_with_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+any_autocast = any_autocast_with_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -399,6 +399,8 @@ def unusual_ddp_option(ddp: Any) -> str | None:
     return next((name for name, used in options.items() if used), None)
 
 
+# `torch.save(obj, ...)` calls this before it opens its file.
+BEFORE_SAVING = "_check_save_filelike"
 # `model.to()`, `.double()` and `.cuda()` all end here.
 MODULE_CONVERSION = "_apply"
 # Loops until its values are in range, so it only replays as a whole.
@@ -415,6 +417,7 @@ PRIVATE_OPS = """
     torch._foreach_lerp_ torch._foreach_add_ torch._foreach_sub_ torch._foreach_div_ torch._foreach_copy_
     torch._amp_foreach_non_finite_check_and_unscale_ torch._amp_update_scale_
     torch.Tensor._nnz torch.Tensor._indices torch.Tensor._values torch.nn.init._no_grad_trunc_normal_
+    torch._amp_foreach_non_finite_check_and_unscale_ torch._amp_update_scale_
 """.split()
 # Each of the CPU's kernels for attention, with the GPU's, which has the FLOP formula for both.
 ATTENTION_KERNELS = (

@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from torch.testing import assert_close
 
 import nbkit
+from nbkit import compat
 
 CALLS = torch.zeros(())
 
@@ -246,11 +247,11 @@ reverse, scale = Reverse.apply, Scale.apply
 @pytest.mark.parametrize(
     "call", [reverse, lambda w: Reverse.apply(w), lambda w: scale(w)[0], lambda w: Scale.apply(w, 5)[0]]
 )
-def test_a_custom_function_keeps_its_backward_however_it_was_looked_up(call):
+def test_a_custom_function_keeps_its_backward_however_it_was_looked_up(call, mode):
     def gradient(w):
         return torch.autograd.grad((call(w * 2) * w).sum(), w)[0]
 
-    graph = nbkit.trace(gradient, torch.tensor([1.3, 2.6], requires_grad=True))
+    graph = nbkit.trace(gradient, torch.tensor([1.3, 2.6], requires_grad=True), mode=mode)
     fresh = torch.tensor([-4.2, 0.7], requires_grad=True)
     assert_close(graph(fresh), gradient(fresh))
 
@@ -269,3 +270,50 @@ def test_a_custom_function_can_be_defined_and_changed_while_recording():
 def test_an_op_called_with_keywords_alone_replays_off_the_cpu(mode):
     x = torch.ones(2, 3, device="meta")
     assert nbkit.trace(lambda x: torch.cat(tensors=[x, x], dim=1), x, mode=mode)(x).shape == (2, 6)
+
+
+def test_autocast_on_mps_is_recorded(monkeypatch):
+    # As in a build that has MPS. Its flag can be set in any.
+    monkeypatch.setattr(compat, "any_autocast", compat.any_autocast_with_mps)
+
+    def under_autocast(x):
+        torch.set_autocast_enabled("mps", True)
+        try:
+            return x.view(-1, 1).unbind()
+        finally:
+            torch.set_autocast_enabled("mps", False)
+
+    assert dict(nbkit.trace(under_autocast, torch.ones(2)).nodes[-1].ambient.autocast).keys() == {"mps"}
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps", "xpu"])
+def test_a_replay_seeds_and_restores_a_devices_stream_again(device, mode, monkeypatch):
+    module, calls = getattr(torch, device), []
+    monkeypatch.setattr(module, "manual_seed", calls.append)
+    monkeypatch.setattr(module, "get_rng_state", lambda: torch.tensor([len(calls)], dtype=torch.uint8))
+    monkeypatch.setattr(module, "set_rng_state", lambda state: calls.append(state.item()))
+
+    def reseed():
+        state = module.get_rng_state()
+        module.manual_seed(7)
+        module.set_rng_state(state)
+
+    graph = nbkit.trace(reseed, mode=mode)
+    calls[:] = ["one", "two", "three"]
+    graph()
+    assert calls[3:] == [7, 3]
+
+
+def test_a_trial_restores_a_generator_that_a_custom_function_keeps():
+    generator = torch.Generator().manual_seed(0)
+
+    class Noise(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + torch.rand(2, generator=generator)
+
+    drawn = []
+    graph = nbkit.trace(lambda x: drawn.append(Noise.apply(x)) or drawn[0], torch.zeros(2))
+    state = generator.get_state()
+    assert_close(list(graph.steps())[-1].value, drawn[0])
+    assert torch.equal(state, generator.get_state())

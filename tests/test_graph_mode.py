@@ -16,6 +16,7 @@ WITHOUT_A_RULE = {
     "lstsq": lambda x: torch.linalg.lstsq(x, x[:, :2].exp()).solution,
     "ctc_loss": lambda x: F.ctc_loss(x.expand(2, 5, 3).transpose(0, 1), TARGETS, LENGTHS, LENGTHS - 3),
     "ctc_loss with tuples": lambda x: F.ctc_loss(x.expand(2, 5, 3).transpose(0, 1), TARGETS, (5, 5), (2, 2)),
+    "lengths": lambda x: torch.segment_reduce(x, "sum", lengths=torch.tensor([2, 1, 2])),
     "chalf": lambda x: x.chalf().cfloat(),
 }
 
@@ -83,10 +84,10 @@ mid.tanh().sum().backward()
 
 
 @pytest.mark.parametrize(
-    "save", ["torch.save(net.state_dict(), path)", "torch.save({'a': [out]}, path)", "np.save(path, out)"]
+    "save", ["torch.save(net.state_dict(), path)", "early({'a': [out]}, path)", "np.save(path, out)"]
 )
 def test_a_refused_save_leaves_the_old_file(nb, tmp_path, save):
-    nb["path"], nb["np"] = tmp_path / "old.npy", np
+    nb["path"], nb["np"], nb["early"] = tmp_path / "old.npy", np, torch.save
     nb["path"].write_bytes(b"precious")
     nb("%immediate_off")
     nb("net = nn.Linear(2, 1); opt = torch.optim.SGD(net.parameters(), lr=0.1)")

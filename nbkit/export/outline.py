@@ -13,7 +13,7 @@ from nbkit.export import helpers
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Ambient, Kind, Node, Value, values_in
-from nbkit.graph.ops import FROM_DATA, argument
+from nbkit.graph.ops import Family, describe, is_a
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves, replace
 from nbkit.replay.codegen import with_ambients
@@ -209,7 +209,7 @@ class Outline:
             return Call(torch.Tensor.shape.__get__, args[:1])  # type: ignore[attr-defined]
         if func is torch.Tensor.__array_wrap__:
             # Numpy did the computing, behind a guard on what it read, and this is its result.
-            array = argument(args, kwargs, 1, "array")
+            array = describe(func).bind(args, kwargs)["array"]
             return Call(torch.Tensor.to, (self._argument(array), node.dtype), {"copy": True})
         if func is primitives.clear_gradient:
             return Call(helpers.zero_grad, ([args[0]], args[1]))
@@ -226,7 +226,7 @@ class Outline:
             func = _HELPERS[func]
         else:
             portable.function_name(node, func)
-        if node.op in FROM_DATA and leaves(args, (np.ndarray, np.generic)):
+        if is_a(node, Family.FROM_DATA) and leaves(args, (np.ndarray, np.generic)):
             # Numpy's numbers have a width, which Python's lack.
             args = replace(args, np.ndarray, np.ndarray.tolist)
             kwargs = {**kwargs, "dtype": node.dtype}

@@ -15,7 +15,7 @@ from typing import Any
 from weakref import WeakSet
 
 from nbkit import compat
-from nbkit.record import naming
+from nbkit.record import naming, selfcheck
 from nbkit.record.deferred import realize
 from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.deferred.tensors import Deferred
@@ -212,6 +212,8 @@ def _start(own: State) -> None:
         own.recorder = Shortcut(recording) if own.mode == "immediate" else GraphMode(recording, make_real)
     own.started = True
     installed.acquire(own)
+    if reason := selfcheck.distrust():
+        own.recorder.lose(recording.stack.place(sys._getframe()), reason)
     recording.tracker.begin(naming.namespaces())
     own.recorder.enter()
     compat.push_mode(own.recorder)

@@ -33,6 +33,8 @@ class Spy(TorchFunctionMode):
         self.used: dict[int, weakref.ref[torch.Tensor]] = {}
         self.made: dict[int, weakref.ref[torch.Tensor]] = {}
         self.random = self.sends = False
+        # The generators that it was seen to draw from, each with the state that it began in.
+        self.generators: dict[torch.Generator, torch.Tensor] = {}
         # The ids of written tensors, and of their storages: a write can go through a view or `.data`.
         self.written: set[int] = set()
         # The tensors whose memory was handed to code out of torch's sight, with what they held then.
@@ -59,7 +61,10 @@ class Spy(TorchFunctionMode):
     def _note_effects(self, op: Op, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> None:
         for tensor in leaves(op.written(args, kwargs), torch.Tensor):
             self.note_write(tensor)
-        self.random = self.random or bool(op.draws and op.draws(args, kwargs))
+        if op.draws and op.draws(args, kwargs):
+            self.random = True
+            for generator in leaves((args, kwargs), torch.Generator):
+                self.generators.setdefault(generator, generator.get_state())
         self.sends = self.sends or op.role is Role.COLLECTIVE
         if op.role is Role.RAW or op.name in ("numpy", "array"):
             self._hand_out(operands)
@@ -67,9 +72,12 @@ class Spy(TorchFunctionMode):
             self._hand_out(tensor for tensor in operands if tensor.is_cpu and tensor.numel() <= _COMPARED)
 
     def _hand_out(self, tensors: Iterable[torch.Tensor]) -> None:
+        # What the call has made itself is nobody else's state.
+        older = set(map(compat.storage_id, _survivors(self.used)))
         for tensor in tensors:
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and compat.is_dense(tensor):
-                self._handed_out.setdefault(id(tensor), (tensor, _bytes(tensor).clone()))
+            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and compat.is_dense(tensor)
+            if is_plain and compat.storage_id(tensor) in older and id(tensor) not in self._handed_out:
+                self._handed_out[id(tensor)] = (tensor, _bytes(tensor).clone())
 
     def note_write(self, tensor: torch.Tensor) -> None:
         self.written.update((id(tensor), compat.storage_id(tensor)))
@@ -110,7 +118,7 @@ def observe(
         result = call()
     # The streams show a draw in compiled code, and the spy one from a generator of the call's own.
     if spy.random or streams.moved(before):
-        node.random, node.draws = True, before
+        node.random, node.draws = True, [*spy.generators.items(), *before]
     for tensor, version in versions:
         if compat.version(tensor) != version:
             spy.note_write(tensor)

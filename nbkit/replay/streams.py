@@ -16,6 +16,8 @@ _CPU = torch.device("cpu")
 
 def sources(node: Node) -> list[Any]:
     """The streams that a node can draw from."""
+    if node.draws and node.kind is not Kind.SETTING:
+        return [source for source, _ in node.draws]
     if generators := [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, torch.Generator)]:
         return generators
     devices = [value.device for value in (*node.inputs, *node.outputs) if value.device is not None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,15 @@ def install(patches: Patches) -> None:
     patches.wrap(DistributedDataParallel, "__init__", _construct)
     patches.wrap(DistributedDataParallel, compat.BEFORE_DDP_FORWARD, _before_forward)
     patches.wrap(DistributedDataParallel, compat.AFTER_DDP_FORWARD, _after_forward)
+    # The self-check has no process group to try these with.
+    called = inspect.unwrap(DistributedDataParallel.forward).__code__.co_names
+    if compat.BEFORE_DDP_FORWARD not in called or compat.AFTER_DDP_FORWARD not in called:
+        patches.wrap(DistributedDataParallel, "forward", _unknown_forward)
+
+
+def _unknown_forward(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder.lose(place, f"nbkit cannot follow the `DistributedDataParallel` of torch {torch.__version__}")
+    return original(*args, **kwargs)
 
 
 def _group_call(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,6 @@ import torch
 from torch.autograd.function import FunctionMeta
 
 from nbkit import compat
-from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Ambient
 from nbkit.graph.structure import leaves, replace
 from nbkit.record.builder import ambient
@@ -77,10 +76,8 @@ def _forward(
     given = args if context is None else args[1:]
     name, apply = f"{cls.__name__}.apply", partial(compat.apply_function, cls)
     if not recorder.runs:
-        raise Refusal(
-            f"Graph mode cannot follow a `{name}` that was looked up before recording began, at {place.quote()}\n"
-            f"Call `{name}` there, or look it up again now."
-        )
+        with torch.set_grad_enabled(outside.grad):
+            return record_call(recorder, name, apply, given, kwargs, place)
     operands = leaves((given, kwargs), torch.Tensor)
 
     def run() -> Any:

@@ -78,6 +78,9 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any], static: bool = False) -> None:
         """Send calls to `handler(recorder, place, original, *args, **kwargs)`."""
+        if not hasattr(owner, name):
+            # A newer torch has renamed it, which `record/selfcheck.py` notices.
+            return
         wrapper = routed(getattr(owner, name), handler)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +17,14 @@ from nbkit import compat
 from nbkit.graph.structure import replace
 from nbkit.record.deferred.tensors import Deferred, make_real
 from nbkit.record.patches.patching import Patches
-from nbkit.record.recorder import Recorder
+from nbkit.record.recorder import Recorder, active
 from nbkit.source.stack import Place
 
 
 def install(patches: Patches) -> None:
-    for owner in (torch, torch.serialization):
-        patches.wrap(owner, "save", _save)
+    # Inside `torch.save`, which also serves `from torch import save`.
+    if check := getattr(torch.serialization, compat.BEFORE_SAVING, None):
+        patches.set(torch.serialization, compat.BEFORE_SAVING, partial(_before_saving, check))
     for name in ("save", "savez", "savez_compressed", "savetxt"):
         patches.wrap(np, name, _save_arrays)
 
@@ -38,15 +42,15 @@ class _Finder(pickle.Pickler):
         return 0 if isinstance(item, (torch.Tensor, np.ndarray)) else None
 
 
-def _save(recorder: Recorder, place: Place, original: Any, obj: object, *args: Any, **kwargs: Any) -> None:
+def _before_saving(check: Callable[[object], None], file: object) -> None:
     __tracebackhide__ = True
-    if recorder.recording.unapplied.any_tensors:
+    check(file)
+    if (recorder := active()) is not None and recorder.recording.unapplied.any_tensors:
         finder = _Finder()
         # What cannot be pickled is for `torch.save` to report.
         with compat.set_aside(recorder), contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-            finder.dump(obj)
+            finder.dump(sys._getframe(1).f_locals.get("obj"))
         make_real(finder.found)
-    original(obj, *args, **kwargs)
 
 
 def _save_arrays(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> None:

@@ -196,7 +196,9 @@ def _check_dtypes(question: Question, metas: dict[Value, Any], world: int, triab
             except RuntimeError as error:
                 errors.append(error)
         if str(errors[0]) == str(errors[1]):
-            raise errors[0]
+            # Lengths and offsets are right as neither, so the real ones have the last word.
+            known = {v: question.contents(v) for v, m in metas.items() if _is_index(m)}
+            _call(question, metas, None, world, {v: real for v, real in known.items() if real is not None})
 
 
 def _call(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbkit.graph.node import Node, Returning, Value
+from nbkit.graph.node import Kind, Node, Returning, Value
 from nbkit.graph.structure import leaves
 from nbkit.record.recording import Recording
 from nbkit.record.sizes.examples import WORLDS, Meta
@@ -26,7 +26,7 @@ def follow(recording: Recording, node: Node, operands: Mapping[Value, Any]) -> N
     vague = any(value.tracked.vague for value in operands)
     inferred = None
     # The user's functions must not run again, so their results are guessed.
-    if not node.opaque and node.op != "autograd.grad":
+    if not node.opaque and node.kind is not Kind.BACKWARD and not node.sends:
         with contextlib.suppress(Exception):
             question = Question(node.op, returning(node), node.args, node.kwargs, examples, node.ambient)
             inferred = recording.inference.answers(question, first_is_real=True)
