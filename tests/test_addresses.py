@@ -306,3 +306,23 @@ def test_the_manuals_recipes_give_what_hooks_give(nb, capsys):
         assert_close(nb["attention"], model(nb["clean"], output_attentions=True).attentions[2])
     with mlp.register_forward_hook(lambda *ignored: seen[-1]):
         assert_close(nb["patched"], model(nb["spoiled"]).logits)
+
+
+TRAINING = """
+net = nn.Sequential(nn.Linear(4, 300), nn.ReLU(inplace=True), nn.Linear(300, 2))
+opt, data = torch.optim.Adam(net.parameters()), list(torch.randn(3, 100, 4))
+def train():
+    for x in data:
+        opt.zero_grad()
+        loss = net(x).square().sum()
+        loss.backward()
+        opt.step()
+"""
+
+
+def test_addresses_in_a_training_step_and_after_training(nb):
+    nb(f"{TRAINING}%immediate_on\ntrain()\ny = net(data[-1])\n%mode off")
+    want = list(hooked(nb["net"], nb["data"][-1], "0"))
+    assert_close(nb("%replay --step train.loss net.0 net.0.grad"), want)
+    assert_close(nbkit.fetch("net.0"), want[1])
+    assert_close(nbkit.fetch("train.x#2"), nb["data"][1])

@@ -99,7 +99,7 @@ class _Again:
         if update := self._recorded_update(nodes):
             self._refuse(f"`{update[0].name}` was changed afterwards, at {update[1].site.quote()}")
         suspects = self._out_of_sight(nodes)
-        witness = self._witness(nodes, suspects)
+        witness = self._witness(nodes)
         if suspects and witness is None:
             self._refuse(f"`{suspects[0].name}` has changed since")
         values = [self.wanted, *([witness] if witness else [])]
@@ -108,8 +108,11 @@ class _Again:
         program = program.but(nodes=with_inputs([*program.nodes, *missing]))
         result, *seen = prepared(program, (), values).trial(())
         if witness and not _is_same(seen[0], witness.tracked.unchanged()):
-            what = f"`{suspects[0].name}`" if suspects else "a weight or an input behind it"
-            self._refuse(f"{what} has changed since")
+            if suspects:
+                self._refuse(f"`{suspects[0].name}` has changed since")
+            # A change on the way from the value to the witness explains it, and does no harm.
+            if not self._out_of_sight(self._behind([witness])):
+                self._refuse("a weight or an input behind it has changed since")
         return result.detach() if isinstance(result, torch.Tensor) else result
 
     def _behind(self, values: list[Value]) -> list[Node]:
@@ -148,7 +151,7 @@ class _Again:
             if tensor is not value.tracked.ref() or compat.version(tensor) != value.tracked.version
         ]
 
-    def _witness(self, nodes: list[Node], suspects: list[Value]) -> Value | None:
+    def _witness(self, nodes: list[Node]) -> Value | None:
         """The nearest kept result of this value. Only it can show a change through `.data` or numpy."""
         source = self.located.value
         passes = [node for node in nodes if node.kind is Kind.BACKWARD and self.located.gradient]
@@ -161,13 +164,9 @@ class _Again:
                 and _kept(self.program, value, self.index.position[value]) is not None
             ):
                 behind = self._behind([value])
-                harmless = all(
-                    node.func is not None and not node.opaque
-                    for node in set(behind) - set(nodes)
-                    if not node.live
-                )
-                others = set(self._out_of_sight(behind)).difference(suspects)
-                return value if harmless and not others and not self._recorded_update(behind) else None
+                # The user's own functions must not run more often than they have to.
+                risky = any(node.opaque or node.kind is Kind.LOST for node in set(behind).difference(nodes))
+                return None if risky or self._recorded_update(behind) else value
         return None
 
     def _refuse(self, reason: str) -> NoReturn:

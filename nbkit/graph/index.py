@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -137,6 +138,11 @@ class Index:
             for variable in node.site.variables if node.outputs and node.kind is not Kind.INPUT else ():
                 if (value := _part_of(node, variable.part)) is not None:
                     yield Entry(value, position, node.scope, node.site), variable
+            # No call made an input, so the functions whose running line mentions it stand in.
+            if node.kind is Kind.INPUT and node.name and node.name.isidentifier():
+                for depth, frame in enumerate(node.stack):
+                    if not frame.library and node.name in re.findall(r"\w+", frame.text):
+                        yield Entry(node.result, position, None, node.site), Variable(depth, node.name)
         for scope, call in self.call_of.items():
             for variable in scope.site.variables:
                 if (value := self._returned(scope, variable.part)) is not None:
@@ -162,7 +168,9 @@ def _part_of(node: Node, part: int | None) -> Value | None:
 def _keys(entry: Entry, variable: Variable) -> Iterator[str]:
     frame: Frame = entry.site.frames[variable.depth]
     # A cell's variables are the program's names, and a module's result is under its path.
-    is_function = frame.function[0] != "<" and not (entry.scope and frame.function == "forward")
+    is_function = frame.function[0] != "<" and not (
+        frame.function == "forward" and (entry.scope or entry.value.live)
+    )
     if not variable.name:
         if is_function and not frame.library:
             yield frame.function

@@ -85,7 +85,10 @@ class _Rewrite:
         if address in self.program.names:
             return self.program.names[address]
         copy = _like(located.value, name=address)
-        self._insert(self.moment(located), SNAPSHOT, torch.Tensor.clone, located.value, copy)
+        moment = self.moment(located)
+        self._insert(moment, SNAPSHOT, torch.Tensor.clone, located.value, copy).ambient = self.nodes[
+            moment
+        ].ambient
         return copy
 
     def replaceable(self, address: str, located: Located) -> Value:
