@@ -24,16 +24,6 @@ def pruned(program: Program, targets: Sequence[Target]) -> Program:
     return prune(program, values)
 
 
-def behind(program: Program, targets: Sequence[Target]) -> Program:
-    """The nodes of the program itself that the targets need, without any that `reach` would add."""
-    values = [
-        holding(program, target)[0] if isinstance(target, torch.Tensor) else program.resolve(target)
-        for target in targets
-        if isinstance(target, (str, Node, torch.Tensor))
-    ]
-    return prune(program, list(dict.fromkeys(values)))
-
-
 def with_targets(program: Program, targets: Sequence[Target]) -> tuple[Program, list[Value]]:
     """The program in which each target is a named value, and those values."""
     names: list[str] = []

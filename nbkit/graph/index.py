@@ -131,7 +131,7 @@ class Index:
     def _returned(self, scope: Scope, part: int | None = None) -> Value | None:
         items = scope.result if isinstance(scope.result, tuple) else (scope.result,) * (part is None)
         first = next(filter(None, items if part is None else items[part : part + 1]), None)
-        return first and self.by_identity.get(first)
+        return self.by_identity.get(first) if first else None
 
     def _assignments(self) -> Iterator[tuple[Entry, Variable]]:
         for position, node in self._numbered:

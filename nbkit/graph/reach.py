@@ -35,7 +35,7 @@ def reach(program: Program, fetch: Sequence[Address], feed: Sequence[Address] = 
         address, located, fed = wanted[number]
         method = rewrite.replaceable if fed else rewrite.gradient if located.gradient else rewrite.as_it_was
         values[number] = method(
-            address if isinstance(address, str) else program.address(located.value), located
+            address if isinstance(address, str) else program.addresses.of(located.value), located
         )
     pairs = [(address, values[number]) for number, (address, _, _) in enumerate(wanted)]
     return Reached(rewrite.result(), [value for _, value in pairs[: len(fetch)]], pairs[len(fetch) :])

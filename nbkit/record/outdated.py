@@ -54,7 +54,7 @@ def outdated_values(recording: Recording, nodes: Sequence[Node]) -> dict[Tracked
     for node in nodes:
         cell = node.site.run.cell
         for value in node.inputs if cell is not None and not node.site.run.replaced else ():
-            if old := _superseded(value, cell, newest):
+            if old := _superseded(value, cell or 0, newest):
                 found[value.tracked] = Outdated(
                     f"`{old}` was made anew in In[{newest[old].site.run.cell}]", cell
                 )

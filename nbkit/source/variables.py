@@ -127,8 +127,8 @@ def _places_in_result(spot: Spot, variable: ast.expr) -> set[int | None]:
     text, places = ast.unparse(variable), []
     for statement in _returns(function) if function else ():
         if statement.value is not None and statement.lineno >= spot.line:
-            parts = {None: statement.value, **dict(enumerate(_items(statement.value)))}
-            places.append({place for place, item in parts.items() if ast.unparse(item) == text})
+            parts = [(None, statement.value), *enumerate(_items(statement.value))]
+            places.append({place for place, item in parts if ast.unparse(item) == text})
     return set.intersection(*places) if places else set()
 
 

@@ -101,7 +101,7 @@ def _identities(recorder: Recorder, result: object) -> tuple[Tracked | None, ...
         if tensors and value is None:
             # A later tensor must not be taken for the first.
             break
-        found.append(value and value.tracked)
+        found.append(value.tracked if value else None)
     return tuple(found)
 
 
@@ -123,7 +123,7 @@ def _meet(recorder: Recorder, module: Module) -> ModuleInfo:
         if scope is None:
             tracker.meet_modules(naming.namespaces())
         if tracker.modules.get(module) is None:
-            parent = scope and scope.module.get()
+            parent = scope.module.get() if scope else None
             spaces = naming.namespaces() if parent is None else [compat.children_of(parent), vars(parent)]
             name = naming.path_to(module, spaces) or type(module).__name__
             tracker.meet(module, f"{scope.module.path}.{name}" if scope else name, by_user=False)
