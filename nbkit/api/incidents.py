@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from nbkit.explain import tracebacks
 from nbkit.explain.report import Failed, Incident, NodeError, Report, attach
 from nbkit.graph.errors import Refusal
+from nbkit.graph.node import Node
 from nbkit.observe.trace import Failure
 from nbkit.record.recording import Recording
 from nbkit.source.inner import down_to_error
@@ -36,6 +37,11 @@ class Incidents:
         report = _explained(failure)
         self.replay = Incident(failure.program, failure.trace, report)
         return NodeError(report)
+
+    def forget(self, nodes: Collection[Node]) -> None:
+        made = {value.tracked for node in nodes for value in node.outputs}
+        if self.replay and any(value.tracked in made for value in self.replay.program.producer):
+            self.replay = None
 
     def raised(self, error: BaseException, recording: Recording) -> None:
         """An exception has ended a cell."""

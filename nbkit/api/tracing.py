@@ -17,6 +17,7 @@ from nbkit.graph.structure import replace_deep
 from nbkit.observe.trace import Trace
 from nbkit.record import modes
 from nbkit.record.inputs import add_input
+from nbkit.record.recording import UNLIMITED
 from nbkit.record.sizes.symbols import Symbol
 from nbkit.record.tracker import rename
 
@@ -29,7 +30,7 @@ def record_one_call(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) 
         raise ValueError(f'`trace` records in "immediate" or "graph" mode; got {mode!r}.')
     outer = workspaces.recording_of()
     space = workspaces.Workspace("trace", workspaces.current()._incidents)
-    space.limit = sys.maxsize
+    space.limit = UNLIMITED
     recording = workspaces.recording_of(space)
     values: list[Value] = []
 

@@ -48,12 +48,13 @@ class Workspace:
 
     @property
     def budget(self) -> int:
-        """How many bytes of inputs and small results are kept alive. Past it, the oldest are let go."""
-        return self._recording.watch.budget
+        """How many bytes the recording alone may keep alive. Past it, the oldest are let go."""
+        return self._recording.budget.size
 
     @budget.setter
     def budget(self, size: int) -> None:
-        self._recording.watch.budget = _at_least("budget", size, 0)
+        self._recording.budget.size = _at_least("budget", size, 0)
+        self._recording.budget.enforce()
 
     def names(self) -> list[str]:
         """The variables that hold recorded values."""

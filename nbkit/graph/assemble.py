@@ -215,7 +215,7 @@ def _outside(value: Value, recorded: bool, state: Live | None) -> Node:
     if value.live is not None or not (recorded or value.site.run.replaced):
         return source_of(value)
     tensor = value.tracked.ref()
-    tensor = value.tracked.kept if tensor is None else tensor
+    tensor = value.tracked.kept_tensor() if tensor is None else tensor
     if state is not None or tensor is not None:
         return input_node(value, state if tensor is None and state else Live("input", tensor))
     return lost_node(value, value.site, "its value was made outside this graph and no longer exists. Feed it")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from nbkit import compat
+from nbkit.graph.packed import Packed, pack
 from nbkit.graph.primitives import get_attribute
 
 LiveRole = Literal["input", "placeholder", "parameter", "buffer", "leaf"]
@@ -29,6 +31,9 @@ class Live:
     pending = False
     # Its version when that startup had run.
     first_version: int | None = None
+    # Another input lies in the same memory.
+    aliased = False
+    _packed: Packed | None = None
 
     def __init__(self, role: LiveRole, tensor: torch.Tensor | None) -> None:
         self.role = role
@@ -40,12 +45,25 @@ class Live:
     def get(self) -> torch.Tensor | None:
         if self.slot:
             return get_attribute(*self.slot)
+        if self._packed is not None:
+            self.tensor, self._packed = self._packed.unpack(), None
         return self._weak() if self.tensor is None else self.tensor
 
     def release(self) -> None:
         """Stop keeping the tensor alive."""
+        self._packed = None
         if self.tensor is not None:
             self._weak, self.tensor = weakref.ref(self.tensor), None
+
+    def pack(self) -> bool:
+        """Hold an input that only we still have as plain bytes. False if the user has it yet."""
+        if self.tensor is None or self.role != "input" or self.aliased:
+            return True
+        if sys.getrefcount(self.tensor) > 2:
+            return False
+        if (packed := pack(self.tensor)) is not None:
+            self._packed, self.tensor = packed, None
+        return True
 
 
 class Tracked:
@@ -62,8 +80,10 @@ class Tracked:
     sequence = 0  # autograd's counter just after it was made, if it requires grad
     # What immediate mode saw, while the budget for kept values lasts.
     kept: torch.Tensor | None = None
-    gradient: torch.Tensor | None = None
+    packed: Packed | None = None  # in place of `kept`
+    kept_gradient: torch.Tensor | Packed | None = None
     large = False  # too large to keep
+    borrowed = False  # a gradient, or a view of what is not kept
     examples: tuple[Any, ...] | None = None  # its type at each example size; see `record.sizes`
     vague = False  # a size behind it depends on data
     copied = False  # made by `deepcopy`
@@ -81,10 +101,28 @@ class Tracked:
         """Keep another tensor, or none, without losing track of the user's."""
         if self.weak is None and self.kept is not None:
             self.weak = weakref.ref(self.kept)
-        self.kept = tensor
+        self.kept, self.packed = tensor, None
+
+    def pack(self) -> None:
+        kept = self.kept
+        if kept is not None and compat.version(kept) == self.version and (packed := pack(kept)):
+            self.keep(None)
+            self.packed = packed
+        if isinstance(self.kept_gradient, torch.Tensor):
+            self.kept_gradient = pack(self.kept_gradient) or self.kept_gradient
+
+    def kept_tensor(self) -> torch.Tensor | None:
+        return self.kept if self.packed is None else self.packed.unpack()
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        gradient = self.kept_gradient
+        return gradient.unpack() if isinstance(gradient, Packed) else gradient
 
     def unchanged(self) -> torch.Tensor | None:
         """The kept tensor or the user's, if it has contents and nothing has written to it since."""
+        if self.packed is not None:
+            return self.packed.unpack()
         tensor = self.ref() if self.kept is None else self.kept
         if not isinstance(tensor, torch.Tensor) or has_no_value(tensor):
             return None

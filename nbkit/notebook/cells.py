@@ -74,6 +74,9 @@ class Cells:
         if error is None and self._variables is not None and self._variables == self._identities():
             recording.drop_if_it_only_read()
         modes.end_cell()
+        # In mode off too: that is where `del model` and `%reset` are often run.
+        for each in workspaces.all_recordings() if modes.state.cell is None else ():
+            each.drop_discarded()
 
     def _key(self, info: Any) -> str:
         """What two runs of one cell have in common. Where a front end gives no id, only the text can tell."""

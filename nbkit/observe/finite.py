@@ -7,17 +7,30 @@ from collections.abc import Iterable
 
 import torch
 
+# One-byte floats and `chalf` support next to no ops.
+CAN_BE_NAN = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+) - {torch.chalf}
+
 
 def all_finite(tensors: Iterable[object]) -> bool:
-    """Whether no tensor among these has a NaN or an infinity."""
+    """Whether no tensor among these has a NaN or an infinity. Each device is waited for once."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
-        if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
-            if not can_be_nan(tensor.dtype) or tensor.is_meta:
-                continue
-            # A sum can overflow although every element is finite.
-            if not math.isfinite(abs(probe(tensor).item())) and not tensor.isfinite().all():
-                return False
+        if isinstance(tensor, torch.Tensor) and tensor.dtype in CAN_BE_NAN and has_elements(tensor):
+            by_device.setdefault(tensor.device, []).append(tensor)
+    for group in by_device.values():
+        total = probe(group[0]) if len(group) == 1 else torch.stack([*map(probe, group)]).sum()
+        # A sum can overflow although every element is finite.
+        if not is_finite(total) and not torch.stack([tensor.isfinite().all() for tensor in group]).all():
+            return False
     return True
+
+
+def is_finite(number: torch.Tensor) -> bool:
+    return math.isfinite(abs(number.item()))
 
 
 def probe(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,6 +40,6 @@ def probe(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.sum(dtype=torch.float32) if tensor.itemsize < 4 else tensor.sum()
 
 
-def can_be_nan(dtype: torch.dtype) -> bool:
-    # One-byte floats and `chalf` support next to no ops.
-    return (dtype.is_floating_point and dtype.itemsize > 1) or (dtype.is_complex and dtype is not torch.chalf)
+def has_elements(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain grid of numbers that can be read."""
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)

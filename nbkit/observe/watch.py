@@ -7,122 +7,178 @@ and before anything overwrites the operands that would explain them.
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from sys import getrefcount
-from typing import Any
 
 import torch
 
 from nbkit import compat
 from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.packed import SMALL
+from nbkit.graph.structure import leaves
 from nbkit.observe import evidence
 from nbkit.observe.backward import BackwardPass, Derivative, Gradients
-from nbkit.observe.finite import all_finite, can_be_nan, probe
+from nbkit.observe.budget import Budget
+from nbkit.observe.finite import CAN_BE_NAN, all_finite, has_elements, is_finite, probe
 from nbkit.observe.trace import Recorded
 from nbkit.observe.trainings import Trainings
 
-# A result up to this many bytes is kept, for pictures and reports.
-SMALL = 1 << 16
 QUEUE = 128
-_RECENT = 384
-# What a kept tensor costs besides its elements.
-_OVERHEAD = 400
+# After this many bytes of large results, what is kept gets packed.
+_CHURN = 32 << 20
+
+
+class unseen:
+    """For a block of our own tensor work, which neither a mode nor the profiler is to see."""
+
+    def __enter__(self) -> None:
+        self._overrides = compat.without_overrides()
+        self._overrides.__enter__()
+        self._profiling = compat.is_profiling()
+        if self._profiling:
+            compat.let_profiler_see(False)
+
+    def __exit__(self, *error: object) -> None:
+        if self._profiling:
+            compat.let_profiler_see(True)
+        self._overrides.__exit__(*error)
 
 
 class Watch:
     """Fills a recording's trace: small results within a budget, and the NaNs that were born."""
 
-    def __init__(self, trace: Recorded, budget: int) -> None:
+    def __init__(self, trace: Recorded, budget: Budget) -> None:
         self.trace, self.budget = trace, budget
         self.trainings = Trainings()
-        # The nodes that wait for their check, and their results: by shape, or as one number each.
+        # The nodes that wait for their check, and their results: whole, or as one number each.
         self.waiting: list[Node] = []
-        self.alike: defaultdict[Any, list[Value]] = defaultdict(list)
+        self.unchecked: list[torch.Tensor] = []
         self._probes: dict[Value, torch.Tensor] = {}
-        # What is kept, oldest first: (bytes, the values or a function that lets go).
-        self._kept: deque[tuple[int, Callable[[], None] | list[Value]]] = deque()
-        self._bytes = 0
-        # Of a loop's later passes only the latest are kept, so that their memory is reused while it is warm.
-        self._recent: list[Value] = []
-        self._taken: list[tuple[Node, bool, Gradients, Gradients]] = []
+        # Gradients and views of state. They are not kept, but may have to explain a result in the queue.
+        self.at_hand: list[torch.Tensor] = []
+        # Whether any result has failed its check.
+        self.troubled = False
+        # The memories that the first `_scanned` nodes of the queue use.
+        self._memories: set[int] = set()
+        self._scanned = 0
+        self._churned = 0
+        self._taken: list[tuple[Derivative, Gradients, Gradients]] = []
 
     def saw(self, node: Node, value: Value, tensor: torch.Tensor, view_of: Value | None) -> None:
         """Keep a result if it is small, and queue its check."""
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        if not has_elements(tensor):
             return
+        tracked = value.tracked
         if self.trainings.due and value.requires_grad:
             self.trainings.saw(node, value, tensor)
-        size = tensor.nbytes
-        # A small view would keep all of its large base alive.
-        if size > SMALL or (view_of is not None and (view_of.tracked.large or view_of.live is not None)):
-            value.tracked.large = size > SMALL or view_of is None or view_of.live is None
-            if view_of is not None and not node.writes and not self.trace.trouble(view_of):
-                return
+        # A small view would keep all of its base alive.
+        tracked.large = tensor.nbytes > SMALL or (view_of is not None and view_of.tracked.large)
+        if tracked.large:
+            self._churned += tensor.nbytes if view_of is None and tensor.is_cpu else 0
+        elif view_of is None or view_of.tracked.kept is not None or view_of.tracked.packed is not None:
+            tracked.kept = _detached(tensor)
+            (self.budget.later if node.repeat else self.budget.first).append(value)
         else:
-            value.tracked.kept = tensor.detach() if value.requires_grad else tensor
-        if value.tracked.kept is not None and tensor.is_cpu:
-            self.alike[value.shape].append(value)
-        elif not can_be_nan(tensor.dtype):
-            pass
-        elif not tensor.is_cpu or not all_finite([tensor]):
-            self._probes[value] = probe(tensor)
+            self.borrow(value, tensor)
+        # A view holds nothing that its base did not.
+        as_base = view_of is not None and not node.writes and not self.spoiled(view_of)
+        if as_base or tensor.dtype not in CAN_BE_NAN:
+            if tracked.large:
+                return
+        elif not tensor.is_cpu:
+            with contextlib.suppress(RuntimeError):  # see `check`
+                self._probes[value] = probe(tensor)
+        elif not tracked.large:
+            self.unchecked.append(_detached(tensor) if tracked.kept is None else tracked.kept)
+        elif not is_finite(number := probe(tensor)):
+            self._probes[value] = number
         else:
             # On the CPU there is nothing to wait for, and this large result is fine.
             return
         if not self.waiting or self.waiting[-1] is not node:
             self.waiting.append(node)
 
+    def borrow(self, value: Value, tensor: torch.Tensor) -> None:
+        value.tracked.borrowed = True
+        self.at_hand.append(tensor)
+
+    def spoiled(self, value: Value) -> bool:
+        return self.troubled and bool(self.trace.trouble(value))
+
+    def churn(self, size: int) -> None:
+        """Note a large result that needs no check."""
+        self._churned += size
+        if self._churned > _CHURN:
+            self.check()
+
     def after(self, node: Node, operands: Iterable[Value]) -> None:
         """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
-        if len(self.waiting) >= QUEUE:
+        if len(self.waiting) >= QUEUE or self._churned > _CHURN:
             return self.check()
-        if not self.waiting or self.waiting[-1] is not node:
-            return None
-        for values in (operands, node.outputs):
-            for value in values:
-                if value.tracked.large and value.device.type == "cpu":  # type: ignore[union-attr]
+        if self.waiting and self.waiting[-1] is node:
+            for value in (*operands, *node.outputs):
+                if value.tracked.large and value.device is not None and value.device.type == "cpu":
                     return self.check()
 
-    def before_write(self, targets: Iterable[tuple[Value, torch.Tensor]]) -> None:
-        for value, tensor in targets:
-            if tensor.is_cpu:
+    def before_write(self, memories: Iterable[int], targets: Iterable[Value]) -> None:
+        """`targets` are the operands that lie in those memories."""
+        for value in targets:
+            if value.device is not None and value.device.type == "cpu" and self._needs(memories):
                 self.check()
-            if value.tracked.kept is not None and value.live is None:
-                value.tracked.keep(value.tracked.kept.clone())
-                value.tracked.version = compat.version(value.tracked.kept)
+            tracked = value.tracked
+            if tracked.kept is not None and value.live is None:
+                with unseen():
+                    tracked.keep(copy := tracked.kept.clone())
+                    tracked.version = compat.version(copy)
 
-    def hold(self, size: int, release: Callable[[], None]) -> None:
-        """Count something else against the budget; `release` is called when its turn comes."""
-        self._spend(size + _OVERHEAD, release)
+    def _needs(self, memories: Iterable[int]) -> bool:
+        """Whether a node in the queue has an operand or a result in one of these."""
+        used = self._memories
+        for node in self.waiting[self._scanned :]:
+            for item in (*node.args, *node.kwargs.values(), node.result):
+                if type(item) is Value:
+                    used.add(item.memory)
+                elif isinstance(item, (tuple, list)):
+                    used.update([value.memory for value in leaves(item, Value)])
+        self._scanned = len(self.waiting)
+        return not used.isdisjoint(memories)
 
     def check(self) -> None:
         """Look at everything in the queue."""
-        nodes, alike, probes = self.waiting, self.alike, self._probes
-        if not nodes:
+        nodes, unchecked, probes, at_hand = self.waiting, self.unchecked, self._probes, self.at_hand
+        if not (nodes or at_hand or self._churned > _CHURN):
             return
-        self.waiting, self.alike, self._probes = [], defaultdict(list), {}
-        with compat.without_overrides():
-            suspects = _suspects(alike.values(), probes)
-            for node in nodes if suspects else ():
-                for value in node.outputs:
-                    if value in suspects:
-                        self._note(node, value, probes.get(value, value.tracked.kept))
-            first = {value for node in nodes if not node.repeat for value in node.outputs}
-            for values in (*alike.values(), list(probes)):
-                self._recent += [value for value in values if value not in first] if first else values
-            self._keep([value for value in first if value.live is None])
-        if len(self._recent) > _RECENT + QUEUE:
-            _let_go(self._recent[:-_RECENT])
-            del self._recent[:-_RECENT]
+        self.waiting, self.unchecked, self._probes, self.at_hand = [], [], {}, []
+        self._memories, self._scanned = set(), 0
+        with unseen():
+            # After a device-side assert every call to that device raises. The user's next op will
+            # say so, and get a report.
+            with contextlib.suppress(RuntimeError):
+                if not _surely_finite(unchecked, probes):
+                    self._look_at_each(nodes, probes)
+            self.budget.settle()
+            if self._churned > _CHURN:
+                self._churned = 0
+                del unchecked[:], at_hand[:]
+                self.budget.pack()
+
+    def _look_at_each(self, nodes: list[Node], probes: dict[Value, torch.Tensor]) -> None:
+        suspects = _suspects(probes)
+        for node in nodes:
+            for value in node.outputs:
+                kept = value.tracked.ref() if value.tracked.kept is None else value.tracked.kept
+                on_cpu = isinstance(kept, torch.Tensor) and kept.is_cpu and not value.tracked.large
+                is_view = any(self.spoiled(v) and v.memory == value.memory for v in node.inputs)
+                if value in suspects or is_view or (on_cpu and not all_finite([kept])):
+                    self.troubled = True
+                    self._note(node, value, probes.get(value, kept))
 
     def end_of_run(self) -> None:
         """The last passes of a cell's loops are kept like everything else."""
         self.check()
         self.trainings.end_of_run()
-        self._keep(self._recent)
-        self._recent = []
+        self.budget.settle(end_of_run=True)
 
     def backward(self, roots: Sequence[torch.Tensor], nodes: Sequence[Node]) -> BackwardPass:
         """Begin to watch a backward pass from `roots`, whose forward pass is among `nodes`."""
@@ -131,27 +187,27 @@ class Watch:
         return BackwardPass(roots, _with_counters(nodes), self._take)
 
     def _take(self, derivative: Derivative, incoming: Gradients, outgoing: Gradients) -> None:
-        if (node := derivative.node) is not None:
-            self._taken.append(
-                (node, derivative.receives, [*map(_brief, incoming)], [*map(_brief, outgoing)])
-            )
+        if derivative.node is not None:
+            self._taken.append((derivative, [*map(_brief, incoming)], [*map(_brief, outgoing)]))
 
     def after_backward(self, backward: Node, gradients: Gradients) -> None:
         taken, self._taken = self._taken, []
-        # A gradient is as large as its value, and is counted and let go with it.
-        for node, receives, incoming, _ in taken:
-            for value, gradient in zip(node.outputs, incoming) if receives else ():
-                if value.tracked.kept is not None and gradient is not None and gradient.shape == value.shape:
-                    value.tracked.gradient = gradient
-        for node, _, incoming, outgoing in () if all_finite(gradients) else taken:
-            if all_finite(incoming) and not all_finite(outgoing):
-                evidence.note_gradient(
-                    self.trace, node, backward, incoming, outgoing, partial(self._held, node)
-                )
+        for (node, receives, _), incoming, _ in taken:
+            for value, gradient in zip(node.outputs, incoming) if node and receives else ():
+                tracked = value.tracked
+                is_kept = tracked.kept is not None or tracked.packed is not None
+                if is_kept and gradient is not None and gradient.shape == value.shape:
+                    tracked.kept_gradient = gradient
+        with contextlib.suppress(RuntimeError):  # see `check`
+            for (node, _, _), incoming, outgoing in () if all_finite(gradients) else taken:
+                if node and all_finite(incoming) and not all_finite(outgoing):
+                    held = partial(self._held, node)
+                    evidence.note_gradient(self.trace, node, backward, incoming, outgoing, held)
 
     def _held(self, node: Node, operand: Value) -> torch.Tensor | None:
         """None for state that the node itself has overwritten."""
-        gone = operand.tracked.kept is None and operand.memory in node.writes
+        tracked = operand.tracked
+        gone = tracked.kept is None and tracked.packed is None and operand.memory in node.writes
         return None if gone else self.trace.tensor(operand)
 
     def _note(self, node: Node, value: Value, number: torch.Tensor | None) -> None:
@@ -159,38 +215,19 @@ class Watch:
         seen = number if whole is None else whole
         evidence.note_result(self.trace, node, value, seen, partial(self._held, node), whole is not None)
 
-    def _keep(self, values: list[Value]) -> None:
-        if kept := [value for value in values if value.tracked.kept is not None]:
-            sizes = (value.tracked.kept.nbytes * (1 + value.requires_grad) for value in kept)  # type: ignore[union-attr]
-            self._spend(sum(sizes) + len(kept) * _OVERHEAD, kept)
-
-    def _spend(self, size: int, holder: Callable[[], None] | list[Value]) -> None:
-        self._kept.append((size, holder))
-        self._bytes += size
-        while self._bytes > self.budget and self._kept:
-            size, holder = self._kept.popleft()
-            self._bytes -= size
-            if callable(holder):
-                holder()
-            else:
-                _let_go(holder)
-
-
-def _let_go(values: list[Value]) -> None:
-    for value in values:
-        # More references than ours and the call's mean that the user still has the tensor.
-        if value.tracked.weak is None and getrefcount(value.tracked.kept) > 2:
-            value.tracked.keep(None)
-        value.tracked.kept = value.tracked.gradient = None
-
 
 def _brief(gradient: torch.Tensor | None) -> torch.Tensor | None:
     """The gradient if it is small, or else one number that is finite only if it is."""
     if gradient is None or gradient.layout is not torch.strided or gradient.is_nested:
         return None
     if gradient.nbytes > SMALL:
-        return probe(gradient)
-    return gradient.detach() if gradient.requires_grad else gradient
+        with unseen():
+            return probe(gradient)
+    return _detached(gradient)
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _with_counters(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
@@ -201,23 +238,25 @@ def _with_counters(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
                 break
 
 
-def _suspects(alike: Iterable[list[Value]], probes: dict[Value, torch.Tensor]) -> set[Value]:
-    """The values that may not be finite, found with a few calls for each group of one shape."""
-    groups: list[tuple[list[Value], list[Any]]] = [
-        (group, [v.tracked.kept for v in group]) for group in alike
-    ]
+def _surely_finite(unchecked: list[torch.Tensor], probes: dict[Value, torch.Tensor]) -> bool:
+    """A few calls for the whole queue. They can also fail for a sum that overflows."""
+    try:
+        whole = compat.flatten_all(unchecked) if len(unchecked) > 1 else next(iter(unchecked), None)
+        fine = whole is None or is_finite(probe(whole))
+    except (RuntimeError, TypeError):
+        # Their dtypes have no common one, or one is of a subclass that cannot be joined.
+        fine = False
+    return fine and (not probes or all(is_finite(torch.stack(group).sum()) for group in _by_device(probes)))
+
+
+def _by_device(probes: dict[Value, torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     for device in {number.device for number in probes.values()}:
-        group = [value for value, number in probes.items() if number.device == device]
-        groups.append((group, [probes[value] for value in group]))
-    found: set[Value] = set()
-    for group, tensors in groups:
-        try:
-            together = tensors[0] if len(tensors) == 1 else torch.stack(tensors)
-        except (RuntimeError, TypeError):
-            # Their dtypes have no common one, or one was changed or let go since.
-            found.update(value for value, tensor in zip(group, tensors) if not all_finite([tensor]))
-            continue
-        if together is not None and not all_finite([together]):
-            finite = together.reshape(len(tensors), -1).isfinite().all(dim=1).tolist()
-            found.update(value for value, fine in zip(group, finite) if not fine)
-    return found
+        yield [number for number in probes.values() if number.device == device]
+
+
+def _suspects(probes: dict[Value, torch.Tensor]) -> set[Value]:
+    bad: set[int] = set()
+    for group in _by_device(probes):
+        finite = torch.stack(group).isfinite().tolist()
+        bad.update(id(number) for number, fine in zip(group, finite) if not fine)
+    return {value for value, number in probes.items() if id(number) in bad}

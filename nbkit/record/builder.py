@@ -10,8 +10,8 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.live import LiveRole
-from nbkit.graph.node import Ambient, Guard, Kind, Node, Value, lost_node
-from nbkit.graph.ops import CASTS, Op
+from nbkit.graph.node import Ambient, Built, Guard, Kind, Node, Value, lost_node
+from nbkit.graph.ops import Family, Op, is_a
 from nbkit.graph.origin import Site
 from nbkit.graph.structure import leaves, replace
 from nbkit.observe.trace import Failure
@@ -58,6 +58,9 @@ class NodeBuilder:
         self.tracker = recording.tracker
         # The writes to state inside a checkpoint, which the next backward pass repeats.
         self.recomputed: list[Node] = []
+        # Set by `_template` when it meets an array, a list or a function; and then the node that has it.
+        self._met_data = False
+        self._maybe_bulky: Node | None = None
 
     # What each mode does its own way.
 
@@ -103,11 +106,13 @@ class NodeBuilder:
         node.ambient, node.scope, node.repeat = ambient(), self.recording.stack.scope, place.count
         place.count += 1
         if (op.writes or kwargs) and (written := op.written(template, options)) is not None:
-            self._note_writes(node, leaves(written, Value))
+            self.note_writes(node, leaves(written, Value))
         if op.draws and op.draws(args, kwargs):
             node.random = True
             if seeding := self.recording.generators.before_draw(node, place, self.runs):
                 self.append(seeding)
+        if self._met_data:
+            self._met_data, self._maybe_bulky = False, node
         if op.name == "_make_dual":
             self.lose(place, "forward-mode autograd replays only through `torch.func.jvp`")
         if place.tags:
@@ -118,8 +123,10 @@ class NodeBuilder:
         if isinstance(item, torch.Tensor):
             value = self.value_of(item, place)
         elif isinstance(item, np.ndarray):
+            self._met_data = True
             return item.copy()
         elif not isinstance(item, (Symbol, Standin)):
+            self._met_data = self._met_data or isinstance(item, (list, Built))
             return replace(item, _SPECIAL, lambda inner: self._template(inner, place, operands))
         elif item.owner is self.recording:
             value = item.value
@@ -128,7 +135,7 @@ class NodeBuilder:
         operands[value] = item
         return value
 
-    def _note_writes(self, node: Node, written: Sequence[Value]) -> None:
+    def note_writes(self, node: Node, written: Sequence[Value]) -> None:
         if node.op == "set_grad":
             node.writes, node.resets = (-abs(written[0].memory),), True
             return
@@ -159,6 +166,9 @@ class NodeBuilder:
         if node.writes:
             self.wrote(node.writes)
         self.recording.append(node)
+        if node is self._maybe_bulky:
+            self._maybe_bulky = None
+            self.recording.bulky.count(node)
 
     def wrote(self, memories: Sequence[int]) -> None:
         self.tracker.written.update(memories)
@@ -184,9 +194,9 @@ class NodeBuilder:
                 return None
             value.live = live if live.role != "placeholder" else None
         elif not node.writes:
-            if node.func in operand.tracked.passed and node.op not in CASTS:
+            if node.func in operand.tracked.passed and not is_a(node, Family.CAST):
                 return None
-            if node.op in CASTS:
+            if is_a(node, Family.CAST):
                 # The cast did nothing, and is right for as long as that stays so.
                 self.same_type(operand, node.site)
                 return None

@@ -69,9 +69,15 @@ def capture(tree: Any, known: Callable[[Any], Any], _inside: tuple[Any, ...] = (
                 frozen[name] = item
         if not tensors and is_library(function.__code__.co_filename):
             return function
-        return Built(Rebuilt(function, frozen), (tensors,))
+        return Built(Rebuilt(_without(function, tensors), frozen), (tensors,))
 
     return replace(tree, _FUNCTIONS, build)
+
+
+def _without(function: types.FunctionType, names: dict[str, Any]) -> types.FunctionType:
+    """A copy that does not keep alive the tensors which each replay gives it anew."""
+    own = (*function.__code__.co_freevars, "<defaults>")
+    return Rebuilt(function, {})({name: None for name in names if name in own})
 
 
 def _visible(function: types.FunctionType) -> dict[str, Any]:

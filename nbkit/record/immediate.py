@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.live import LiveRole
-from nbkit.graph.node import Node, Value
-from nbkit.graph.ops import Op
+from nbkit.graph.node import Node, Streams, Value
+from nbkit.graph.ops import Family, Op, is_a
+from nbkit.graph.packed import SMALL, PackedStreams
 from nbkit.graph.structure import leaves, replace
+from nbkit.observe.watch import QUEUE, unseen
 from nbkit.record.builder import Operands
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.recorder import Recorder
@@ -23,10 +26,13 @@ from nbkit.record.tracker import new_value
 from nbkit.replay import streams
 from nbkit.source.stack import Place
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Immediate(Recorder):
     mode = "immediate"
     runs = True
+    _drawn: PackedStreams | None = None
 
     def compute(
         self,
@@ -48,7 +54,8 @@ class Immediate(Recorder):
         if node.writes:
             self.before_write(node, operands)
         if node.random:
-            node.draws = streams.save(streams.sources(node))
+            self._drawn = PackedStreams(streams.save(streams.sources(node)), self._drawn)
+            node.draws = cast(Streams, self._drawn)
         try:
             result = func(*args, **kwargs) if run is None else run(node, operands)
         except Exception as error:
@@ -60,7 +67,8 @@ class Immediate(Recorder):
         self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None = None
     ) -> Any:
         try:
-            self._add(node, operands, result, place, role)
+            with unseen() if compat.is_profiling() else _AS_IT_IS:
+                self._add(node, operands, result, place, role)
             for value in operands:
                 if value.tracked.examples is not None and len(value.tracked.examples) > 1:
                     propagate.follow(self.recording, node, operands)
@@ -78,7 +86,7 @@ class Immediate(Recorder):
         return args, kwargs
 
     def before_write(self, node: Node, operands: Operands) -> None:
-        self.recording.watch.before_write([(v, t) for v, t in operands.items() if v.memory in node.writes])
+        self.recording.watch.before_write(node.writes, [v for v in operands if v.memory in node.writes])
         for memory in node.writes:
             self.tracker.preserve(memory)
 
@@ -116,10 +124,12 @@ class Immediate(Recorder):
             if base is None and operand.dtype is not None and compat.is_alias(real, tensor):
                 base = operand
         if base is not None and not same:
-            value.contiguous = base.contiguous if node.op in ("data", "detach") else _in_order(tensor)
+            value.contiguous = base.contiguous if is_a(node, Family.DETACH) else _in_order(tensor)
         adopted = self.adopt(node, tensor, value, base, same)
         if adopted is not None and adopted.live is None and node.op != "parameter":
-            self.recording.watch.saw(node, adopted, tensor, None if same else base)
+            # Writing to a view of state gives one more such view.
+            fresh = same and base is not None and (base.live is not None or not base.tracked.borrowed)
+            self.recording.watch.saw(node, adopted, tensor, None if fresh else base)
         return adopted
 
     def unrecorded(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
@@ -137,18 +147,24 @@ class Immediate(Recorder):
             raise
         finally:
             watched.close()
-        watch.after_backward(node, result or [leaf.grad for leaf in watched.leaves])
-        if result is not None:
-            node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, {}))
         reached = [value for leaf in watched.leaves if (value := self.tracker.known(leaf))]
-        watch.trainings.backward(node, args[0], reached, result, self.recording.nodes)
+        with unseen():
+            watch.after_backward(node, result or [leaf.grad for leaf in watched.leaves])
+            if result is not None:
+                node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, {}))
+            watch.trainings.backward(node, args[0], reached, result, self.recording.nodes)
         return result, reached
 
     def gradient(self, node: Node, tensor: torch.Tensor, of: Value) -> torch.Tensor | None:
+        if len(self.recording.watch.at_hand) >= QUEUE:
+            self.recording.watch.check()
         if (gradient := tensor.grad) is not None:
             node.result = new_value(gradient, node.site)
-            # Large, so that a view of it is not kept either: the next backward pass writes to it.
-            node.result.tracked.large = True
+            # It is not kept, and so no view of it is: the next backward pass writes to it.
+            if gradient.layout is torch.strided and not gradient.is_nested and gradient.nbytes <= SMALL:
+                self.recording.watch.borrow(node.result, gradient)
+            else:
+                node.result.tracked.large = True
             self.tracker.bind(gradient, node.result)
             if of.tracked.examples is not None and len(of.tracked.examples) > 1:
                 node.result.shape, node.result.tracked.examples = (

@@ -133,7 +133,7 @@ def _beside(other: State, mode: str) -> Recording:
         "Use `nbkit.trace`, or `with nbkit.workspace(name):` around the block.",
         stacklevel=3,
     )
-    return Recording(recording.limit, recording.watch.budget, recording.reporter)
+    return Recording(recording.limit, recording.budget.size, recording.reporter)
 
 
 @contextlib.contextmanager

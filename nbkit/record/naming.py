@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -162,8 +162,11 @@ class Modules:
                         return info, name, role
         return None
 
-    def forget_dead(self) -> None:
-        self._known = {key: info for key, info in self._known.items() if info.get() is not None}
+    def forget_dead(self, dropped: Container[int] = ()) -> None:
+        """A layer's seat keeps it alive, so the ids of those that the user has `dropped` must be given."""
+        self._known = {
+            k: info for k, info in self._known.items() if info.get() is not None and k not in dropped
+        }
         self._named.intersection_update(self._known.values())
 
     def _info(self, module: torch.nn.Module) -> ModuleInfo:

@@ -63,7 +63,7 @@ class Reads:
     def _copy(self, contents: Any) -> Contents:
         """The user may change what was read. Most such reads are only logged, so the copy counts against the budget."""
         kept = Contents(contents.copy() if isinstance(contents, np.ndarray) else pickle.dumps(contents))
-        self.recorder.recording.watch.hold(kept.size, kept.release)
+        self.recorder.recording.budget.hold(kept.size, kept.release)
         return kept
 
     def number(self, module: torch.nn.Module, name: str, old: object, new: object, place: Place) -> None:

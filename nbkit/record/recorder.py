@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbkit import compat
 from nbkit.graph.node import Node
-from nbkit.graph.ops import FROM_DATA, KNOWN, Op, Role, describe
-from nbkit.graph.origin import Run
+from nbkit.graph.ops import KNOWN, Family, Op, Role, describe
 from nbkit.record.autograd import Autograd
 from nbkit.record.builder import NodeBuilder, Operands
 from nbkit.record.collectives import record_collective
@@ -29,15 +26,6 @@ from nbkit.record.recording import Recording
 from nbkit.record.sizes.symbols import with_numbers
 from nbkit.record.spy import run_foreign
 from nbkit.source.stack import Place
-
-
-@dataclass
-class LastStep:
-    """An optimizer's options after its last recorded step, and the node that could set the first ones."""
-
-    run: Run
-    options: list[dict[str, Any]]
-    first: Node
 
 
 def active() -> Recorder | None:
@@ -57,7 +45,8 @@ class Recorder(NodeBuilder, TorchFunctionMode):
         self.autograd = Autograd(self, self.reads)
         # The tensors that recorded code has assigned to buffers since a model was last called.
         self.rebound: list[torch.Tensor] = []
-        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, LastStep] = WeakKeyDictionary()
+        self.optimizers = recording.optimizers
+        self.optimizers.clear()
         self._handlers: dict[Role, Callable[..., Any]] = {
             Role.COMPUTE: self.compute,
             Role.FOREIGN: partial(run_foreign, self),
@@ -94,9 +83,9 @@ class Recorder(NodeBuilder, TorchFunctionMode):
             args, kwargs = with_numbers((args, kwargs))
             return func(*args, **kwargs)
         if (
-            op.name in FROM_DATA
-            and args
+            args
             and isinstance(args[0], np.ndarray)
+            and Family.FROM_DATA in op.family
             and not kwargs.get("requires_grad")
         ):
             return self.from_data(op.name, func(*args, **kwargs), place)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from collections.abc import Collection, Hashable
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,9 +20,11 @@ from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program
+from nbkit.observe.budget import Budget
 from nbkit.observe.trace import Failure, Recorded
-from nbkit.observe.watch import Watch
-from nbkit.record import naming
+from nbkit.observe.watch import Watch, unseen
+from nbkit.record import discarded, naming
+from nbkit.record.bulky import Bulky
 from nbkit.record.deferred.unapplied import Unapplied
 from nbkit.record.generators import Generators
 from nbkit.record.loops.handed import Handed
@@ -33,6 +38,7 @@ from nbkit.source.stack import Stack
 # A recording this small is tidied as soon as a cell is run again.
 _SMALL = 2000
 _SLICE = 512
+UNLIMITED = sys.maxsize
 _HARMLESS = (Kind.INPUT, Kind.OP, Kind.SIZE, Kind.GUARD)
 
 
@@ -44,6 +50,15 @@ class Cell(NamedTuple):
     number: int | None
 
 
+@dataclass
+class LastStep:
+    """An optimizer's options after its last recorded step, and the node that could set the first ones."""
+
+    run: Run
+    options: list[dict[str, Any]]
+    first: Node
+
+
 class Reporter(Protocol):
     """Whoever puts failures into words. The recorder knows nothing of reports."""
 
@@ -53,14 +68,19 @@ class Reporter(Protocol):
     def error_for(self, failure: Failure) -> Exception:
         """What to raise for a node that failed while a value of graph mode was computed."""
 
+    def forget(self, nodes: Collection[Node]) -> None:
+        """Hold no program that has one of these nodes: their model is to be freed."""
+
 
 class Recording:
     def __init__(self, limit: int, budget: int, reporter: Reporter) -> None:
         self.limit, self.reporter = limit, reporter
         self.nodes: list[Node] = []
         self.trace = Recorded()
-        self.watch = Watch(self.trace, budget)
-        self.tracker = Tracker(self.append, self.watch)
+        self.budget = Budget(budget)
+        self.watch = Watch(self.trace, self.budget)
+        self.tracker = Tracker(self.append, self.budget)
+        self.bulky = Bulky(self.nodes, self.tracker)
         self.stack = Stack(Run())
         # For each run that lost nodes to the limit, the site of one of them.
         self.forgotten: dict[Run, Site] = {}
@@ -79,6 +99,10 @@ class Recording:
         self.handles: WeakKeyDictionary[RemovableHandle, Value] = WeakKeyDictionary()
         # The attributes of each module that recorded code has assigned.
         self.assigned: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
+        # For as long as the mode stays the same: each optimizer's last step.
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, LastStep] = WeakKeyDictionary()
+        # Once `tracker.state_made` is a budget past this, it is time to look for state that was dropped.
+        self._looked_at = 0
         self._runs: dict[Hashable, tuple[Run, int]] = {}
         self._cell: tuple[Hashable, int] | None = None
         self._replaced = 0
@@ -92,6 +116,8 @@ class Recording:
         self.nodes.append(node)
         if len(self.nodes) > self.limit:
             self.forget()
+        if self.tracker.state_made > self._looked_at + self.budget.size and node.kind is Kind.OP:
+            self.drop_discarded()
 
     @property
     def running(self) -> Run | None:
@@ -126,6 +152,7 @@ class Recording:
             return
         (key, start), self._cell = self._cell, None
         self.watch.end_of_run()
+        self.bulky.settle()
         if self.stack.run in self.forgotten or len(self.nodes) > start:
             self._runs[key] = (self.stack.run, max(len(self.nodes) - start, 0))
         # Tidying takes time in proportion to the recording, so it waits until it is worth as much.
@@ -184,6 +211,53 @@ class Recording:
         self.nodes[:] = [own for own, node in zip(self.nodes, nodes) if node in kept]
         self._replaced = 0
         self.tracker.forget_dead()
+
+    def drop_discarded(self) -> None:
+        """Let go of the models that only we hold, unless they fit in the budget."""
+        tracker, budget = self.tracker, self.budget
+        self._looked_at = tracker.state_made
+        # A traced call is kept whole, with whatever it made for its own use.
+        if self.limit == UNLIMITED or discarded.TRAINED * tracker.state_made <= budget.size:
+            return
+        count = len(self.nodes)
+        with unseen():
+            budget.reserved = self._drop_discarded() if self._may_have_discarded() else 0
+        budget.enforce()
+        if len(self.nodes) < count:
+            # The calls of a model's layers refer to each other, and so only the collector frees them.
+            gc.collect()
+
+    def _may_have_discarded(self) -> bool:
+        weights = [value for value in self.tracker.table.values() if value.is_weight]
+        hidden = discarded.out_of_sight(weights, naming.namespaces())
+        # Looking takes time in proportion to the state, so it waits for a share of that.
+        self._looked_at += hidden // 4
+        return discarded.TRAINED * hidden > self.budget.size
+
+    def _drop_discarded(self) -> int:
+        """Returns the bytes of what is left, if that is little enough to count against the budget."""
+        self.watch.check()
+        known = [*self.tracker.table.values()]
+        found = discarded.find(self.nodes, known, [self.tracker.modules])
+        if found.size <= self.budget.size:
+            return found.size
+        before = set(self.nodes)
+        self.nodes[:] = discarded.without(self.nodes, found, known, self.followed(), self.tracker.names)
+        gone = before.difference(self.nodes)
+        made = {value for node in gone for value in node.outputs}
+        for name in [name for name, value in self.tracker.names.items() if value in made]:
+            del self.tracker.names[name]
+        for optimizer in [key for key, last in self.optimizers.items() if last.first in gone]:
+            del self.optimizers[optimizer]
+        self.tracker.forget(made)
+        self.tracker.modules.forget_dead(found.objects)
+        self.stack.forget_modules(found.objects)
+        self.budget.forget(made)
+        self.trace.births = [node for node in self.trace.births if node not in gone]
+        self.reporter.forget(gone)
+        if self._cell is not None:
+            self._cell = (self._cell[0], sum(node.site.run is not self.stack.run for node in self.nodes))
+        return 0
 
     def _waiting(self) -> list[Value]:
         """The graph-mode tensors that are still around. They need their nodes to become real."""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from nbkit import compat
 from nbkit.graph import primitives
-from nbkit.graph.live import Live, LiveRole
+from nbkit.graph.live import Live, LiveRole, has_no_value
 from nbkit.graph.node import Node, Value, input_node, lost_node
 from nbkit.graph.origin import ModuleInfo, Site
-from nbkit.observe.watch import Watch
+from nbkit.observe.budget import Budget
 from nbkit.record import naming
+from nbkit.record.holders import size_of
 from nbkit.source import syntax
 from nbkit.source.stack import Place
 
@@ -38,8 +39,8 @@ def rename(value: Value, name: str) -> None:
 
 
 class Tracker:
-    def __init__(self, append: Callable[[Node], None], watch: Watch) -> None:
-        self.append, self.watch = append, watch
+    def __init__(self, append: Callable[[Node], None], budget: Budget) -> None:
+        self.append, self.budget = append, budget
         # By id, checked against `Value.ref`: Python reuses the id of a tensor that died.
         self.table: dict[int, Value] = {}
         self.names: dict[str, Value] = {}
@@ -50,6 +51,8 @@ class Tracker:
         self.constants: dict[int, Live] = {}
         # Tensors that a hook or custom Function made and stored somewhere, with the site of that call.
         self.escaped: dict[int, tuple[weakref.ref[torch.Tensor], Site]] = {}
+        # The bytes of all the state that has been seen.
+        self.state_made = 0
         self._storages: dict[int, Value] = {}
         # The tensors that variables held when the recorder last set to work.
         self._older: set[int] = set()
@@ -171,7 +174,7 @@ class Tracker:
         """A constant is about to be written. Replays must start from what it holds now."""
         if (live := self.constants.pop(memory, None)) and (tensor := live.get()) is not None:
             live.tensor = tensor.detach().clone() if contents is None else contents
-            self.watch.hold(live.tensor.nbytes, live.release)
+            self.budget.hold(live.tensor.nbytes, live)
 
     def add_input(self, tensor: torch.Tensor, site: Site, role: LiveRole, name: str | None) -> Value:
         if origin := getattr(tensor, "has_no_value", False) and tensor.value:  # type: ignore[attr-defined]
@@ -183,9 +186,9 @@ class Tracker:
             )
         else:
             value = new_value(tensor, site)
-            self._share_memory(tensor, value)
         value.name = name
         self.make_live(tensor, value, role)
+        self._share_memory(tensor, value)
         if origin and origin.placeholder:
             value.live = Live("placeholder", None)
         self.append(input_node(value, value.live))  # type: ignore[arg-type]
@@ -194,9 +197,10 @@ class Tracker:
     def make_live(self, tensor: torch.Tensor, value: Value, role: LiveRole) -> Live:
         value.live = Live(role, tensor)
         self.bind(tensor, value)
-        if role in ("input", "leaf") and not getattr(tensor, "has_no_value", False):
-            plain = tensor.layout is torch.strided and not tensor.is_nested
-            self.watch.hold(tensor.nbytes if plain else 0, value.live.release)
+        if role != "input":
+            self.state_made += size_of(tensor)
+        if role in ("input", "leaf") and not has_no_value(tensor):
+            self.budget.hold(size_of(tensor), value.live)
         return value.live
 
     def lose(self, tensor: torch.Tensor, site: Site, reason: str) -> Value:
@@ -264,6 +268,13 @@ class Tracker:
             for inner, item in zip(target, result):
                 self.name_result(inner, item, top)
 
+    def forget(self, values: Collection[Value]) -> None:
+        """Their nodes are gone. If such a tensor is used again after all, it is a new input."""
+        for table in (self.table, self._storages):
+            for key in [key for key, value in table.items() if value in values]:
+                del table[key]
+        self._exposed.clear()
+
     def forget_dead(self) -> None:
         """Let go of the values whose tensor died, and of the state and inputs that no node uses."""
         entries = [
@@ -293,7 +304,11 @@ class Tracker:
 
     def _share_memory(self, tensor: torch.Tensor, value: Value) -> None:
         """Two inputs can be views of one tensor, and then a write to one is a write to both."""
-        if tensor.layout is not torch.strided or isinstance(tensor, compat.FakeTensor):
+        if (
+            tensor.layout is not torch.strided
+            or isinstance(tensor, compat.FakeTensor)
+            or has_no_value(tensor)
+        ):
             return
         try:
             address = compat.storage_address(tensor)
@@ -306,5 +321,6 @@ class Tracker:
             and compat.is_alias(alive, tensor)
         ):
             value.memory = other.memory
+            other.live.aliased = value.live.aliased = True  # type: ignore[union-attr]
         else:
             self._storages[address] = value

@@ -6,6 +6,7 @@ The stack of every op is walked, but only as far as the last module call, and on
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -105,6 +106,12 @@ class Stack:
         if len(self._places) > 100_000:
             self._by_offsets.clear()
             self._places.clear()
+
+    def forget_modules(self, dropped: Container[int]) -> None:
+        """Let go of the modules that have these ids."""
+        for table in (self._by_offsets, self._places):
+            for key in [key for key in table if key[1] is not None and id(key[1].get()) in dropped]:
+                del table[key]
 
     def _first_visit(self, key: tuple[Any, ...], first: FrameType, end: FrameType | None) -> Place:
         base = self.base if end is self.stop or (end and self.scope) else None

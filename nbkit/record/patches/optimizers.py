@@ -20,7 +20,8 @@ from nbkit.graph.wrappers import unwrapped
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.patches.closure_steps import step_with_closure
 from nbkit.record.patches.patching import Patches, routed
-from nbkit.record.recorder import LastStep, Recorder, active
+from nbkit.record.recorder import Recorder, active
+from nbkit.record.recording import LastStep
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place
