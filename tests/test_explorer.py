@@ -240,7 +240,7 @@ def test_a_failed_replay_leaves_no_mark_on_the_next(nb):
 
 def test_the_still_picture_shows_the_feed(loop, monkeypatch):
     shown = []
-    monkeypatch.setattr("nbkit.notebook.explorer.display", lambda bundle, raw: shown.append(bundle))
+    monkeypatch.setattr("nbkit.notebook.explorer.widget.display", lambda bundle, raw: shown.append(bundle))
     loop("%explore x=x / 2")
     still = shown[-1]["text/html"]
     assert "a trial with another `x`" in still

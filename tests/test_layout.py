@@ -64,7 +64,10 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_only_the_notebook_layer_imports_ipython():
     users = {
-        p.parent.name for p in FILES for name in imports(p) if name.startswith(("IPython", "ipyw", "anyw"))
+        p.relative_to(ROOT).parts[0]
+        for p in FILES
+        for name in imports(p)
+        if name.startswith(("IPython", "ipyw", "anyw"))
     }
     assert users == {"notebook"}
 

@@ -9,9 +9,9 @@ import torch
 from nbkit.draw import labels, style, text
 from nbkit.draw.source import frame_html, stack_html
 from nbkit.graph.node import Kind, Node, Value, type_text
-from nbkit.notebook.explorer_charts import chart, real_numbers
-from nbkit.notebook.explorer_html import alert, brief, facts, grid, heading, link, note, tensor_html
-from nbkit.notebook.explorer_state import Browsing
+from nbkit.notebook.explorer.browsing import Browsing
+from nbkit.notebook.explorer.charts import chart, real_numbers
+from nbkit.notebook.explorer.markup import alert, brief, facts, grid, heading, link, note, tensor_html
 from nbkit.observe.chain import Derivation, Path
 from nbkit.observe.costs import bytes_text, flops_text, seconds_text
 

@@ -8,7 +8,7 @@ from html import escape
 import torch
 
 from nbkit.draw import text
-from nbkit.notebook import explorer_charts
+from nbkit.notebook.explorer import charts
 
 # A tensor with more elements gets no summary in a list, where it would slow every step down.
 _QUICK = 1 << 20
@@ -21,7 +21,7 @@ def tensor_html(tensor: torch.Tensor, colour: str) -> str:
         return note("This kind of tensor has no summary.")
     if contents := text.numbers(tensor):
         return f"<pre>{escape(contents)}</pre>"
-    numbers = explorer_charts.real_numbers(tensor)
+    numbers = charts.real_numbers(tensor)
     finite = numbers[numbers.isfinite()]
     found = {"showing": "magnitudes"} if tensor.is_complex() else {}
     if finite.numel():
@@ -30,7 +30,7 @@ def tensor_html(tensor: torch.Tensor, colour: str) -> str:
     for name, where in (("zeros", numbers == 0), ("NaN", numbers.isnan()), ("infinite", numbers.isinf())):
         if count := int(where.sum()):
             found[name] = f"{count:,} of {numbers.numel():,}"
-    return facts(found.items()) + explorer_charts.chart(numbers, colour)
+    return facts(found.items()) + charts.chart(numbers, colour)
 
 
 def brief(tensor: torch.Tensor | None) -> str:
@@ -43,7 +43,7 @@ def brief(tensor: torch.Tensor | None) -> str:
         return ""
     if (contents := text.numbers(tensor, _LISTED)) or not tensor.numel():
         return contents or "empty"
-    numbers = explorer_charts.real_numbers(tensor)
+    numbers = charts.real_numbers(tensor)
     if nans := int(numbers.isnan().sum()):
         return f"{nans:,} NaN"
     return f"{'magnitudes ' * tensor.is_complex()}{numbers.min():.4g} to {numbers.max():.4g}"

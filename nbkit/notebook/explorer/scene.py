@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nbkit.draw import text
-from nbkit.notebook.explorer_details import Details, help_html
-from nbkit.notebook.explorer_state import Browsing
+from nbkit.notebook.explorer.browsing import Browsing
+from nbkit.notebook.explorer.details import Details, help_html
 
 # For each CSS class, the ids of the boxes and arrows that have it.
 Classes = dict[str, list[str]]

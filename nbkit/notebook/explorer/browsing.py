@@ -17,7 +17,7 @@ from nbkit.draw.render import RenderError, render
 from nbkit.draw.view import View
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.notebook.explorer_timeline import Moment, Timeline, changed_since_recorded, first_recorded_nan
+from nbkit.notebook.explorer.timeline import Moment, Timeline, changed_since_recorded, first_recorded_nan
 from nbkit.observe.costs import Cost
 
 

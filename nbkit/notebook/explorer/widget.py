@@ -19,8 +19,8 @@ from nbkit.draw.page import asset
 from nbkit.draw.pictures import mimebundle
 from nbkit.draw.render import RenderError
 from nbkit.graph.errors import Refusal
-from nbkit.notebook.explorer_scene import scene
-from nbkit.notebook.explorer_state import Browsing
+from nbkit.notebook.explorer.browsing import Browsing
+from nbkit.notebook.explorer.scene import scene
 from nbkit.record import modes
 
 _ACTIONS = ("activate", "go_to", "measure", "search", "step_to", "step_by", "run_to_nan", "turn", "reset")
