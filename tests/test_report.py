@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.explain.failures import failure
+from nbkit.explain.failures import rules
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -141,7 +141,7 @@ def test_an_exception_with_a_report_can_be_pickled(attention):
 
 
 def test_a_bug_in_the_report_does_not_hide_the_error(attention, monkeypatch):
-    monkeypatch.setattr(failure, "report_of", None)
+    monkeypatch.setattr(rules, "report_of", None)
     error = attention.run("attend(keys, keys)").error_in_exec
     assert type(error) is RuntimeError
     assert str(nbkit.why()).splitlines()[:2] == [

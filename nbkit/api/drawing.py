@@ -14,8 +14,8 @@ from nbkit.api import workspaces
 from nbkit.api.measure import node_costs
 from nbkit.draw.options import Options
 from nbkit.draw.outline import Notes, Outline
+from nbkit.explain.findings.checks import marks
 from nbkit.explain.history import History
-from nbkit.explain.mistakes import marks
 from nbkit.graph.node import Node
 from nbkit.observe.costs import Cost
 from nbkit.observe.trace import Trace

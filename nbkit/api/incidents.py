@@ -50,7 +50,7 @@ class Incidents:
         if known:
             known[-1].escaped = True
         elif recording.running is not None and _is_users(error):
-            from nbkit.explain.failures.elsewhere import explain_exception
+            from nbkit.explain.failures.exceptions import explain_exception
             from nbkit.explain.history import History
 
             try:
@@ -91,6 +91,6 @@ def _located(failure: Failure) -> Failure:
 
 def _explained(failure: Failure) -> Report:
     # Most of the code is for reports, and need not be loaded until something fails.
-    from nbkit.explain.failures.failure import explain_failure
+    from nbkit.explain.failures.rules import explain_failure
 
     return explain_failure(failure)

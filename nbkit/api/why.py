@@ -32,7 +32,7 @@ def why(target: Target | Graph | None = None) -> Report:
     >>> str(report).splitlines()[0]
     'NaN was born in `ratio` (div): 0 / 0'
     """
-    from nbkit.explain import questions
+    from nbkit.explain import answers
 
     if target is not None and not isinstance(target, (str, Node, torch.Tensor, Graph)):
         raise TypeError(
@@ -44,7 +44,7 @@ def why(target: Target | Graph | None = None) -> Report:
         workspaces.read_variables()
         if target is None:
             incidents = workspaces.current()._incidents
-            return questions.whatever_is_wrong(_inquiry(), incidents.failures, incidents.replay)
+            return answers.whatever_is_wrong(_inquiry(), incidents.failures, incidents.replay)
         return _about_tensor(target) if isinstance(target, torch.Tensor) else _about_address(target)
 
 
@@ -63,11 +63,11 @@ def health() -> Report:
     >>> str(report).splitlines()[2]
     'loss           █▆▄▃▂▂▁▁▁▁  2 -> 0.036'
     """
-    from nbkit.explain import questions
+    from nbkit.explain import answers
 
     with workspaces.own_work(), torch.no_grad():
         workspaces.read_variables()
-        return questions.about_training(_inquiry())
+        return answers.about_training(_inquiry())
 
 
 def _inquiry(also: Collection[Value] = ()) -> Inquiry:
@@ -78,7 +78,7 @@ def _inquiry(also: Collection[Value] = ()) -> Inquiry:
 
 
 def _about_address(address: str | Node) -> Report:
-    from nbkit.explain import questions
+    from nbkit.explain import answers
 
     recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
     text = address if isinstance(address, str) else ""
@@ -92,32 +92,32 @@ def _about_address(address: str | Node) -> Report:
     # A variable's `.grad` is the attribute, None or not. Any other address asks what passed through it.
     if text.endswith(".grad") and variable is None and not resolve().is_weight:
         with contextlib.suppress(Refusal), torch.enable_grad():
-            return questions.about_inner_gradient(inquiry, resolve(), text, recall(recording, text))
-    report = questions.about_name(inquiry, text, resolve, incidents.failures, incidents.replay)
+            return answers.about_inner_gradient(inquiry, resolve(), text, recall(recording, text))
+    report = answers.about_name(inquiry, text, resolve, incidents.failures, incidents.replay)
     if variable and (old := outdated_values(recording, inquiry.program.nodes).get(variable.tracked)):
         return report.noting(below=f"It is out of date: {old}.")
     return report
 
 
 def _about_tensor(tensor: torch.Tensor) -> Report:
-    from nbkit.explain import questions
+    from nbkit.explain import answers
 
     recording = workspaces.recording_of()
     known = recording.tracker.known(tensor)
     inquiry = _inquiry([known] if known else [])
     if known is not None and known.memory > 0:
-        return questions.about_value(inquiry, inquiry.program.own(known))
+        return answers.about_value(inquiry, inquiry.program.own(known))
     weights = (value for value in recording.tracker.table.values() if value.live)
     if owner := next((value for value in weights if recording.trace.own_gradient(value) is tensor), None):
-        return questions.about_gradient(inquiry, inquiry.program.own(owner))
-    return questions.about_value(inquiry, inquiry.program.own(known or holding(inquiry.program, tensor)[0]))
+        return answers.about_gradient(inquiry, inquiry.program.own(owner))
+    return answers.about_value(inquiry, inquiry.program.own(known or holding(inquiry.program, tensor)[0]))
 
 
 def _about_graph(graph: Graph) -> Report:
-    from nbkit.explain import questions
+    from nbkit.explain import answers
     from nbkit.explain.findings.inquiry import Inquiry
 
     sites = {node.site for node in graph._program.nodes}
     monitors = [m for m in workspaces.recording_of().watch.trainings.monitors if m.site in sites]
     inquiry = Inquiry(graph._program, graph._trace, monitors)
-    return questions.about_graph(inquiry, lambda clock: step_through(*graph._replayer.bound({}), clock))
+    return answers.about_graph(inquiry, lambda clock: step_through(*graph._replayer.bound({}), clock))

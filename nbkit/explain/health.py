@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nbkit.explain.findings.course import Course
-from nbkit.explain.findings.flow import stuck_word
-from nbkit.explain.findings.progress import what_changed
-from nbkit.explain.mistakes import Findings
+from nbkit.explain.explanation import LINES, Explanation, render, wrap
+from nbkit.explain.findings.checks import Findings
+from nbkit.explain.findings.gradient_sizes import stuck_word
+from nbkit.explain.findings.loss_curve import what_changed
+from nbkit.explain.findings.training import Training
 from nbkit.explain.report import Report
-from nbkit.explain.story import LINES, Story, render, wrap
 from nbkit.observe.vitals import Signs
 
 NO_TRAINING = (
@@ -84,43 +84,53 @@ class _Page:
         )
 
 
-def report(courses: Sequence[Course], findings: Findings) -> Report:
-    first = courses[0]
-    turned = next((course for course in courses if course.turn), None)
+def report(trainings: Sequence[Training], findings: Findings) -> Report:
+    first = trainings[0]
+    turned = next((training for training in trainings if training.turn), None)
     turn = turned.turn if turned else None
-    guess = f"; guessing gives {first.chance:.3g}" if len(courses) == 1 and first.chance else ""
+    guess = f"; guessing gives {first.chance:.3g}" if len(trainings) == 1 and first.chance else ""
     steps = f"{first.vitals.steps:,} step{'' if first.vitals.steps == 1 else 's'}"
     told = what_changed(turned, turn) if turned and turn else ""
     page = _Page(
         f"Training at {first.site.source}: {steps}, loss {first.start:.3g} -> {first.end:.3g}{guess}",
-        _charts(courses),
+        _charts(trainings),
         ""
-        if any(told in paragraph for story in findings.stories[:1] for paragraph in story.closing)
+        if any(
+            told in paragraph
+            for explanation in findings.explanations[:1]
+            for paragraph in explanation.closing
+        )
         else told,
         {turn.step: f"step {turn.step:,}"} if turn else {},
-        _rows(courses),
+        _rows(trainings),
         _verdict(findings),
     )
-    others = [render(story, full=True) for story in findings.stories]
+    others = [render(explanation, full=True) for explanation in findings.explanations]
     full = replace(page, verdict="\n\n".join(others) or page.verdict).text(full=True)
-    return Report(page.text(), findings.stories[0].node if findings.stories else None, full, html=page.html)
+    return Report(
+        page.text(), findings.explanations[0].node if findings.explanations else None, full, html=page.html
+    )
 
 
-def _charts(courses: Sequence[Course]) -> list[_Chart]:
-    def label(course: Course, what: str) -> str:
-        return what if len(courses) == 1 else f"{what}, line {course.site.source.line}"
+def _charts(trainings: Sequence[Training]) -> list[_Chart]:
+    def label(training: Training, what: str) -> str:
+        return what if len(trainings) == 1 else f"{what}, line {training.site.source.line}"
 
     charts = []
-    for course in courses:
-        guess = [(step, course.chance) for step, _ in (course.points[0], course.points[-1]) if course.chance]
-        lines: Lines = {"loss": [*course.points], **({"guessing": [*guess]} if guess else {})}
-        charts.append(_Chart(label(course, "loss"), lines))
-    course = courses[0]
-    if course.rates:
-        charts.append(_Chart(label(course, "learning rate"), {"rate": [*course.rates]}))
-    readings = course.vitals.readings
+    for training in trainings:
+        guess = [
+            (step, training.chance)
+            for step, _ in (training.points[0], training.points[-1])
+            if training.chance
+        ]
+        lines: Lines = {"loss": [*training.points], **({"guessing": [*guess]} if guess else {})}
+        charts.append(_Chart(label(training, "loss"), lines))
+    training = trainings[0]
+    if training.rates:
+        charts.append(_Chart(label(training, "learning rate"), {"rate": [*training.rates]}))
+    readings = training.vitals.readings
     norms = [(r.step, math.hypot(*(signs.gradient for signs in r.layers.values()))) for r in readings]
-    charts.append(_Chart(label(course, "gradient norm"), {"all layers": [*norms]}))
+    charts.append(_Chart(label(training, "gradient norm"), {"all layers": [*norms]}))
     names = list(readings[-1].layers)
     # The first, the last, and some evenly between them.
     shown = dict.fromkeys(
@@ -145,11 +155,11 @@ def _charts(courses: Sequence[Course]) -> list[_Chart]:
     return charts
 
 
-def _rows(courses: Sequence[Course]) -> list[Sequence[str]]:
+def _rows(trainings: Sequence[Training]) -> list[Sequence[str]]:
     layers: dict[str, Signs] = {}
     step = 0
-    for course in courses:
-        readings = course.vitals.readings
+    for training in trainings:
+        readings = training.vitals.readings
         # Once everything is NaN, the layers have nothing more to tell.
         readings = [
             r for r in readings if all(math.isfinite(s.gradient) for s in r.layers.values())
@@ -195,23 +205,23 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _verdict(findings: Findings) -> str:
-    if not findings.stories:
+    if not findings.explanations:
         return "\n".join(["Nothing looks wrong.", *findings.all_clear()])
-    first, *others = findings.stories
+    first, *others = findings.explanations
     return "\n".join(
         [*_brief(first), *(f"Also: {s.mark}, at {s.node.source}." for s in others[:2] if s.node)]
     )
 
 
-def _brief(story: Story) -> list[str]:
-    """The story without its stack and operands, which `%why` shows."""
-    quoted = [(story.node.source, "")] if story.node else []
-    quoted += [(clue.site.source, clue.note) for clue in story.clues if not clue.obvious][:2]
+def _brief(explanation: Explanation) -> list[str]:
+    """The explanation without its stack and operands, which `%why` shows."""
+    quoted = [(explanation.node.source, "")] if explanation.node else []
+    quoted += [(clue.site.source, clue.note) for clue in explanation.clues if not clue.obvious][:2]
     width = max((len(str(frame)) for frame, _ in quoted), default=0)
-    lines = [story.headline]
+    lines = [explanation.headline]
     for frame, note in quoted:
         lines += [
             f"  {frame!s:{width}}  {frame.text.strip()}",
             *([f"  {'':{width}}  - {note}"] if note else []),
         ]
-    return lines + [line for paragraph in story.closing for line in wrap(paragraph)]
+    return lines + [line for paragraph in explanation.closing for line in wrap(paragraph)]

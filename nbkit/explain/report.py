@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.explain import tracebacks
+from nbkit.explain.explanation import LINES, Explanation, render
 from nbkit.explain.history import History
 from nbkit.explain.sketch import Sketch, sketch
-from nbkit.explain.story import LINES, Story, render
 from nbkit.graph.node import Node
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace, now
@@ -140,9 +140,13 @@ class Failed:
     time: int = field(default_factory=now)
 
 
-def report_of(story: Story, history: History, blames: bool = True, stopped: bool = False) -> Report:
-    drawn = sketch(history, story, stopped)
-    return Report(render(story), story.node if blames else None, render(story, full=True), drawn)
+def report_of(
+    explanation: Explanation, history: History, blames: bool = True, stopped: bool = False
+) -> Report:
+    drawn = sketch(history, explanation, stopped)
+    return Report(
+        render(explanation), explanation.node if blames else None, render(explanation, full=True), drawn
+    )
 
 
 class NodeError(Exception):

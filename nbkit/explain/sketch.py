@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from nbkit.explain.explanation import Explanation, line_of, numbered
 from nbkit.explain.history import History
-from nbkit.explain.story import Story, line_of, numbered
 from nbkit.graph import listing, primitives
 from nbkit.graph.live import Live, Tracked
 from nbkit.graph.node import Built, Kind, Node, Value
@@ -49,8 +49,8 @@ class Sketch:
         return "\n".join(lines)
 
 
-def sketch(history: History, story: Story, stopped: bool) -> Sketch | None:
-    if (node := story.node) is None:
+def sketch(history: History, explanation: Explanation, stopped: bool) -> Sketch | None:
+    if (node := explanation.node) is None:
         return None
     program = history.program
     if node in program.nodes:
@@ -63,15 +63,17 @@ def sketch(history: History, story: Story, stopped: bool) -> Sketch | None:
     copies[node].quiet = False
     if stopped:
         # In a replay the graph's own node knows nothing of the failure.
-        copies[node].error = node.error or story.headline
+        copies[node].error = node.error or explanation.headline
     bare = Program(
         tuple(copies.values()),
         names={name: copier.values[v] for name, v in program.names.items() if v in copier.values},
         state=program.state,
         silent=frozenset(copies[old] for old in program.silent if old in copies),
     )
-    marks = {copies[node]: story.mark} if story.mark else {}
-    shapes = {copier.values[value]: text for value, text in story.shapes.items() if value in copier.values}
+    marks = {copies[node]: explanation.mark} if explanation.mark else {}
+    shapes = {
+        copier.values[value]: text for value, text in explanation.shapes.items() if value in copier.values
+    }
     return Sketch(
         bare, copier.trace, copies[node], marks, shapes, stopped, max(len(program.nodes) - len(near), 0)
     )

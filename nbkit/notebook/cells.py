@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from nbkit.api import workspaces
-from nbkit.explain import unrecorded
 from nbkit.notebook import compat
 from nbkit.record import modes, naming
 from nbkit.record.recording import Cell
@@ -34,7 +33,7 @@ class Cells:
         files.notebook.history = self.shell.history_manager.input_hist_parsed
         files.notebook.variables = self.shell.user_ns
         # `%load_ext` is itself in a cell, whose next line may turn recording on.
-        history = unrecorded.cells = self.shell.history_manager.input_hist_raw
+        history = files.notebook.typed = self.shell.history_manager.input_hist_raw
         self.number = len(history) - 1 or None
         info = compat.running_cell(self.shell)
         self._has_user = self.number is not None
@@ -44,7 +43,6 @@ class Cells:
         self.shell.events.unregister("pre_run_cell", self.before)
         self.shell.events.unregister("post_run_cell", self.after)
         modes.leave_notebook()
-        unrecorded.cells = ()
         vars(files.notebook).update(vars(files.Notebook()))
 
     def before(self, info: Any) -> None:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from nbkit.data import CachedReader
-from nbkit.explain.failures.failure import explain_failure
-from nbkit.explain.questions import of_replay
+from nbkit.explain.answers import of_replay
+from nbkit.explain.failures.rules import explain_failure
 from nbkit.explain.report import Incident
 from nbkit.graph.errors import Refusal
 from nbkit.observe.trace import Stopped

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from nbkit.data.store import open_cache
-from nbkit.explain.failures.failure import explain_failure
-from nbkit.explain.questions import of_replay
+from nbkit.explain.answers import of_replay
+from nbkit.explain.failures.rules import explain_failure
 from nbkit.explain.report import Incident, Report
 from nbkit.graph.errors import Refusal
 from nbkit.observe.trace import Stopped

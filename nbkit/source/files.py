@@ -35,8 +35,9 @@ class Notebook:
     cell_of: Callable[[FrameType], tuple[int | None, Sequence[str]] | None] = lambda frame: None
     # The function that executes cells: stacks stop there.
     runner: CodeType | None = None
-    # The source of every cell that has run, as Python.
+    # The source of every cell that has run: as Python, and as it was typed.
     history: Sequence[str] = ()
+    typed: Sequence[str] = ()
     variables: dict[str, Any] = field(default_factory=dict)
 
 

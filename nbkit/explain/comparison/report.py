@@ -23,10 +23,10 @@ from nbkit.explain.comparison.reasons import (
     rounding_text,
 )
 from nbkit.explain.comparison.trials import Side, Trials, errors_along
+from nbkit.explain.explanation import Explanation
 from nbkit.explain.history import has_named_layer, title
 from nbkit.explain.report import Report
 from nbkit.explain.sketch import Sketch, sketch
-from nbkit.explain.story import Story
 from nbkit.graph.node import Kind, Node, dtype_text
 from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.origin import Frame
@@ -267,7 +267,7 @@ def _report(trials: Trials, finding: _Finding) -> Report:
         parts.append("\n".join(_quotes((trials.a, trials.b), finding.places)))
     if finding.places and finding.blames:
         node = _recorded(trials.b, finding.places[1])
-        drawn = sketch(trials.b.history, Story(finding.headline, node), stopped=False)
+        drawn = sketch(trials.b.history, Explanation(finding.headline, node), stopped=False)
     wrap = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
     parts.append("\n".join(map(wrap.fill, finding.paragraphs)))
     points, chart, spark = sorted(finding.errors.items()), "", ""

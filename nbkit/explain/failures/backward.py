@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from nbkit.explain.failures.case import Case, Diagnosis
+from nbkit.explain.clues import op_clues
+from nbkit.explain.explanation import Clue
 from nbkit.explain.failures.contents import mixed
-from nbkit.explain.gradients import cut_by, not_reached, reached_by, roots_of, through_python, untracked
+from nbkit.explain.failures.diagnosis import Case, Diagnosis
 from nbkit.explain.history import History, title
-from nbkit.explain.story import Clue
-from nbkit.explain.unrecorded import op_clues
+from nbkit.explain.missing_gradients import (
+    cut_by,
+    not_reached,
+    reached_by,
+    roots_of,
+    through_python,
+    untracked,
+)
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.graph.structure import leaves

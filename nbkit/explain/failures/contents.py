@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from nbkit.explain.failures.case import Case, Diagnosis, Rule, made_here
-from nbkit.explain.failures.sizes import rank_clues, size_clues
-from nbkit.explain.story import Clue
-from nbkit.explain.unrecorded import constructor_clues
+from nbkit.explain.clues import constructor_clues, made_here
+from nbkit.explain.explanation import Clue
+from nbkit.explain.failures.diagnosis import Case, Diagnosis, Rule
+from nbkit.explain.failures.size_origins import rank_clues, size_clues
 from nbkit.graph.node import Value, dtype_text
 from nbkit.graph.ops import Family, facts, is_a
 from nbkit.graph.structure import leaves

@@ -6,8 +6,9 @@ import math
 
 import torch
 
-from nbkit.explain.failures.case import Case, Diagnosis, Rule, made_here
-from nbkit.explain.failures.sizes import rank_clues, size_clues
+from nbkit.explain.clues import made_here
+from nbkit.explain.failures.diagnosis import Case, Diagnosis, Rule
+from nbkit.explain.failures.size_origins import rank_clues, size_clues
 from nbkit.graph.node import Value, shape_text
 from nbkit.graph.ops import Family
 from nbkit.graph.structure import leaves

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from itertools import combinations
 
-from nbkit.explain.failures.case import Case, Diagnosis, Rule
-from nbkit.explain.failures.sizes import rank_clues, size_clues
-from nbkit.explain.story import Clue
+from nbkit.explain.explanation import Clue
+from nbkit.explain.failures.diagnosis import Case, Diagnosis, Rule
+from nbkit.explain.failures.size_origins import rank_clues, size_clues
 from nbkit.graph.node import Shape, Value, shape_text
 from nbkit.graph.ops import Family, facts, is_a
 from nbkit.graph.structure import leaves

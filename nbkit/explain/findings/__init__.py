@@ -1,1 +1,1 @@
-"""The mistakes that raise nothing. `explain.mistakes` lists the checks, and runs them."""
+"""The mistakes that raise nothing. `checks` lists the checks and runs them; each has a file here."""

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import torch
 
-from nbkit.explain.findings.course import Course
 from nbkit.explain.findings.probe import Clock, Probe, Unchecked
+from nbkit.explain.findings.training import Training
 from nbkit.explain.history import History
 from nbkit.graph.node import Value
 from nbkit.graph.program import Program
@@ -29,7 +29,7 @@ class Inquiry(History):
         self.remarks: list[str] = []
 
     @cached_property
-    def courses(self) -> list[Course]:
+    def trainings(self) -> list[Training]:
         """The latest training. There are several if one loop takes turns between losses, as a GAN's does."""
         # One backward pass after a training, to look at a gradient, is no new training.
         loops = [monitor for monitor in self._monitors if monitor.vitals.steps > 1] or self._monitors
@@ -41,7 +41,7 @@ class Inquiry(History):
             # Nor is an attack on the trained model, or a saliency map.
             latest = latest if latest.memories <= trained[-1].memories else trained[-1]
         together = [m for m in loops if m is latest or (m.active > latest.began and m.began < latest.active)]
-        return [Course(self._history_of(monitor), monitor.site, monitor.vitals) for monitor in together]
+        return [Training(self._history_of(monitor), monitor.site, monitor.vitals) for monitor in together]
 
     def _history_of(self, monitor: Monitor) -> History:
         replayed = monitor.program()

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from nbkit.explain.failures.case import made_here
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.history import History, title
-from nbkit.explain.story import Clue, Story, row_of
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Family, arguments, is_a, plain
 
@@ -19,10 +19,14 @@ _LINES = 4
 _HIDDEN = 1e-4
 
 
-def find(inquiry: Inquiry) -> Iterator[Story]:
+def find(inquiry: Inquiry) -> Iterator[Explanation]:
     for node in _last_of_each_line(inquiry.program.nodes):
-        if story := _of_layer(inquiry, node) if is_a(node, Family.ATTENTION) else _by_hand(inquiry, node):
-            yield story
+        if (
+            explanation := _of_layer(inquiry, node)
+            if is_a(node, Family.ATTENTION)
+            else _by_hand(inquiry, node)
+        ):
+            yield explanation
 
 
 def causal_length(inquiry: Inquiry, nodes: Iterable[Node]) -> int | None:
@@ -57,7 +61,7 @@ def _layer_masks(node: Node) -> list[Value]:
     return [mask for mask in given if isinstance(mask, Value) and not mask.requires_grad]
 
 
-def _of_layer(inquiry: Inquiry, node: Node) -> Story | None:
+def _of_layer(inquiry: Inquiry, node: Node) -> Explanation | None:
     """Torch's attention adds a mask of floats to the scores, so ones and zeros hide nothing."""
     for mask in _layer_masks(node):
         (tensor,) = inquiry.contents(mask)
@@ -74,14 +78,14 @@ def _of_layer(inquiry: Inquiry, node: Node) -> Story | None:
             advice = f"Pass a mask of bools that is True for what {meaning}"
             if _is_triangle(marked):
                 advice += f": `{inquiry.name(mask)} == {low if _future(marked) == keeps else high:g}`"
-            return _story(inquiry, node, mask, [], evidence, f"{advice}.")
+            return _explanation(inquiry, node, mask, [], evidence, f"{advice}.")
         seen = marked if keeps or tensor.is_floating_point() else ~marked
         if _is_triangle(seen) and _future(seen):
             return _inverted(inquiry, node, mask)
     return None
 
 
-def _by_hand(inquiry: Inquiry, softmax: Node) -> Story | None:
+def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
     chain = _to_product(inquiry, softmax)
     if not chain:
         return None
@@ -112,7 +116,7 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Story | None:
                 advice = (
                     f"`{node.op}` returns a new tensor, and that is thrown away. Assign it to the scores."
                 )
-            return _story(
+            return _explanation(
                 inquiry, node, mask, [Clue(softmax.site, "these weights show it", True)], evidence, advice
             )
         seen = marked if shares[0].median() > shares[1].median() else ~marked
@@ -124,7 +128,7 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Story | None:
                 "on what is hidden."
             )
             advice = 'Mask the scores before the softmax, with `scores.masked_fill(hidden, float("-inf"))`.'
-            return _story(inquiry, node, mask, [], evidence, advice)
+            return _explanation(inquiry, node, mask, [], evidence, advice)
     return None
 
 
@@ -202,15 +206,17 @@ def _future(seen: torch.Tensor) -> bool:
     return bool(seen[..., 0, -1].all())
 
 
-def _inverted(history: History, node: Node, mask: Value) -> Story:
+def _inverted(history: History, node: Node, mask: Value) -> Explanation:
     evidence = "It is the wrong way round: each position sees only its future, and not even itself."
-    return _story(history, node, mask, [], evidence, "Invert it. For a mask of bools, `~` does that.")
+    return _explanation(history, node, mask, [], evidence, "Invert it. For a mask of bools, `~` does that.")
 
 
-def _story(history: History, node: Node, mask: Value, clues: list[Clue], evidence: str, advice: str) -> Story:
+def _explanation(
+    history: History, node: Node, mask: Value, clues: list[Clue], evidence: str, advice: str
+) -> Explanation:
     start = history.entry(mask, lambda value: value.shape[-1:] == mask.shape[-1:] and not value.requires_grad)
     made = [Clue(clue.site, "the mask begins here") for clue in made_here(history, start, "")]
     headline = f"Likely mistake in {title(node)}: the mask does not hide what it should"
-    return Story(
+    return Explanation(
         headline, node, [row_of(history, mask)], [*made, *clues], [evidence, advice], mark="does not mask"
     )

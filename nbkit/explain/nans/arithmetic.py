@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from nbkit.explain.numbers import number_text
 from nbkit.graph.node import Node, Value, dtype_text
 from nbkit.graph.ops import Family, arguments, facts, is_a, named, plain
 from nbkit.observe.trace import Sample, Trouble
@@ -22,14 +23,6 @@ class Sum:
     advice: str = ""
     culprit: Value | None = None
     overflow: bool = False
-
-
-def number_text(number: float) -> str:
-    """
-    >>> number_text(0.123456), number_text(float("nan")), number_text(-0.0)
-    ('0.1235', 'NaN', '0')
-    """
-    return "NaN" if math.isnan(number) else f"{number + 0.0:.4g}"
 
 
 class _Operands:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from nbkit.explain.findings.updates import is_step, optimizer_site, rate_clues
+from nbkit.explain.explanation import Clue, Explanation, row_of
+from nbkit.explain.findings.loop_order import is_step, optimizer_site, rate_clues
 from nbkit.explain.history import History
 from nbkit.explain.nans import births as finding
-from nbkit.explain.story import Clue, Story, row_of
 from nbkit.graph.node import Node, Value, dtype_text
 from nbkit.graph.ops import Family, is_a
 from nbkit.observe.evidence import readable
@@ -17,7 +17,7 @@ _GROWTH = 1e4
 SPOILED = "The weights are spoiled for good: run the line that makes the model again, and then the training."
 
 
-def of_update(history: History, birth: Node, weight: Value) -> Story | None:
+def of_update(history: History, birth: Node, weight: Value) -> Explanation | None:
     """An optimizer whose own arithmetic made a weight NaN, although the gradients were finite."""
     writers = (node for node in reversed(history.before(birth)) if weight.memory in node.writes)
     step = next(writers, None) if weight.is_weight else None
@@ -43,7 +43,9 @@ def of_update(history: History, birth: Node, weight: Value) -> Story | None:
         else "Use an `eps` above 0."
     )
     headline = f"NaN was born in the update: {type(optimizer).__name__} divides by zero in {kind}"
-    return Story(headline, step, [row_of(history, weight)], clues, [fact, advice], mark="NaN starts here")
+    return Explanation(
+        headline, step, [row_of(history, weight)], clues, [fact, advice], mark="NaN starts here"
+    )
 
 
 def divergence(history: History, birth: Node, operand: Value) -> list[Clue]:

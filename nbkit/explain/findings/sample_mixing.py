@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from nbkit.explain.clues import constructor_clues, op_clues
+from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.findings import masks
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Probe, Unchecked
 from nbkit.explain.history import History, is_from_outside, title
-from nbkit.explain.story import Clue, Story, row_of
-from nbkit.explain.unrecorded import constructor_clues, op_clues
 from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.observe.trace import Trace
@@ -37,15 +37,15 @@ class _Change(NamedTuple):
     count: int
 
 
-def find(inquiry: Inquiry) -> Iterator[Story]:
+def find(inquiry: Inquiry) -> Iterator[Explanation]:
     if (prediction := _last_prediction(inquiry)) is None:
         raise Unchecked("no model has been called")
     # With none of the ops that can be blamed, a trial has nothing to find.
     behind = map(inquiry.maker, inquiry.upstream([prediction]))
     if any(node is not None and is_a(node, _SUSPECTS) for node in behind):
         experiment = _Experiment(inquiry, inquiry.probe(prediction), prediction)
-        if story := experiment.across_samples() or experiment.across_time():
-            yield story
+        if explanation := experiment.across_samples() or experiment.across_time():
+            yield explanation
 
 
 def _last_prediction(history: History) -> Value | None:
@@ -89,7 +89,7 @@ class _Experiment:
         ]
         self.sources = sorted(varied, key=lambda value: -data[value].numel())[:_SOURCES]
 
-    def across_samples(self) -> Story | None:
+    def across_samples(self) -> Explanation | None:
         """The samples are along the first or the second dimension. If either stays apart, all is well."""
         changes = []
         for source in self.sources:
@@ -109,8 +109,8 @@ class _Experiment:
                     break
         # Every dimension that could be the samples' must lead to something that can be blamed.
         likeliest = [(change, moved) for change, moved in spread if change.count == self.shape[0]] or spread
-        stories = [self._blame(change, moved) for change, moved in likeliest]
-        return stories[0] if stories and all(stories) else None
+        explanations = [self._blame(change, moved) for change, moved in likeliest]
+        return explanations[0] if explanations and all(explanations) else None
 
     def _may_count(self, shape: torch.Size, dim: int) -> bool:
         return dim < len(shape) and shape[dim] > 1 and any(size % shape[dim] == 0 for size in self.shape[:2])
@@ -132,7 +132,7 @@ class _Experiment:
             and any(v.shape[0] in sizes for v in alike)
         )
 
-    def across_time(self) -> Story | None:
+    def across_time(self) -> Explanation | None:
         """Under a causal mask, a change to the last position must leave the others alone."""
         length = masks.causal_length(self.inquiry, self.probe.nodes)
         for source in self.sources[:1] if length else ():
@@ -152,7 +152,7 @@ class _Experiment:
                 f"In a trial, changing only the last position of {self.inquiry.code(source)} changed the "
                 "predictions at earlier ones."
             )
-            return self._story(
+            return self._explanation(
                 node, "positions can see their future, in spite of the mask", [], evidence, advice
             )
         return None
@@ -191,7 +191,7 @@ class _Experiment:
         """A reshape whose result has a dimension that is meant for the slices, which lie elsewhere."""
         return is_a(node, Family.RESHAPE) and change.count in (node.shape or ())
 
-    def _blame(self, change: _Change, moved: torch.Tensor) -> Story | None:
+    def _blame(self, change: _Change, moved: torch.Tensor) -> Explanation | None:
         node, history = self._where_it_leaves(change), self.inquiry
         rows = moved.reshape(len(moved), -1).any(dim=1)
         evidence = (
@@ -214,14 +214,18 @@ class _Experiment:
             advice = "It should run across the classes of each sample: use `dim=-1`."
         else:
             return None
-        return self._story(node, "the samples of a batch influence one another", clues, evidence, advice)
+        return self._explanation(
+            node, "the samples of a batch influence one another", clues, evidence, advice
+        )
 
-    def _story(self, node: Node, problem: str, clues: list[Clue], evidence: str, advice: str) -> Story:
+    def _explanation(
+        self, node: Node, problem: str, clues: list[Clue], evidence: str, advice: str
+    ) -> Explanation:
         # The probe may have a changed copy of a node.
         node = self.inquiry.program.producer[node.outputs[0]]
         rows = [row_of(self.inquiry, node.inputs[0])]
         mark = "sees the future" if "future" in problem else "mixes the samples"
-        return Story(
+        return Explanation(
             f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [evidence, advice], mark=mark
         )
 

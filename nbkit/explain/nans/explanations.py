@@ -8,14 +8,14 @@ from itertools import islice
 
 import torch
 
-from nbkit.explain.failures.case import made_here
-from nbkit.explain.findings.scale import unscaled_input
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue, Explanation, Row, line_of, row_of
+from nbkit.explain.findings.input_scale import unscaled_input
 from nbkit.explain.history import History, is_from_outside, title
 from nbkit.explain.nans import births as finding
-from nbkit.explain.nans.arithmetic import Sum, backward_sum, forward_sum, number_text
+from nbkit.explain.nans.arithmetic import Sum, backward_sum, forward_sum
 from nbkit.explain.nans.divergence import SPOILED, divergence, of_update
-from nbkit.explain.origins import summary
-from nbkit.explain.story import Clue, Row, Story, line_of, row_of
+from nbkit.explain.numbers import number_text, summary
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, is_a
@@ -26,7 +26,7 @@ _PATH = 6
 _SEARCHED = 60
 
 
-def of_first(history: History, births: Sequence[Node]) -> tuple[Story, int] | None:
+def of_first(history: History, births: Sequence[Node]) -> tuple[Explanation, int] | None:
     """The first NaN or infinity that did harm, and when it was born."""
     if (found := finding.first_harmful(history, births)) is None:
         return None
@@ -39,7 +39,7 @@ def of_first(history: History, births: Sequence[Node]) -> tuple[Story, int] | No
     return _of_birth(history, birth, end), time
 
 
-def of_value(history: History, value: Value) -> Story | None:
+def of_value(history: History, value: Value) -> Explanation | None:
     """Where the trouble in `value` began. None if it only holds the infinities of a mask."""
     path = [] if value.is_weight else finding.path_back(history, value)
     state = finding.spoiled_operand(history, path[0]) if path else value
@@ -62,19 +62,19 @@ def of_value(history: History, value: Value) -> Story | None:
     return None if finding.is_deliberate(history, path[0]) else _forward(history, path)
 
 
-def of_gradient(history: History, value: Value) -> Story:
+def of_gradient(history: History, value: Value) -> Explanation:
     name = f"`{history.name(value)}.grad`"
     if found := finding.behind_state(history, value):
         return _adding(_of_birth(history, *found), f"The backward pass took it to {name}.")
     writer = next((n for n in reversed(history.program.nodes) if -value.memory in n.writes), None)
     headline = f"{name} is not finite, but no recorded op was seen to make it so"
-    return Story(headline, writer or history.program.producer.get(value), [row_of(history, value)])
+    return Explanation(headline, writer or history.program.producer.get(value), [row_of(history, value)])
 
 
-def _adding(story: Story, fact: str) -> Story:
-    facts, advice = story.closing
-    story.closing = [f"{facts} {fact}".strip(), advice]
-    return story
+def _adding(explanation: Explanation, fact: str) -> Explanation:
+    facts, advice = explanation.closing
+    explanation.closing = [f"{facts} {fact}".strip(), advice]
+    return explanation
 
 
 def _only_masks(history: History, start: Node, value: Value) -> bool:
@@ -82,7 +82,7 @@ def _only_masks(history: History, start: Node, value: Value) -> bool:
     return bool(history.trace.trouble(start)) and bool(trouble) and not trouble.nans
 
 
-def _of_birth(history: History, birth: Node, end: Value | None) -> Story:
+def _of_birth(history: History, birth: Node, end: Value | None) -> Explanation:
     if end is not None:
         path = finding.path_back(history, end)
         if path and history.trace.trouble(path[0]).born:
@@ -96,7 +96,7 @@ def _of_birth(history: History, birth: Node, end: Value | None) -> Story:
     return _forward(history, [birth])
 
 
-def _of_outsider(history: History, value: Value, path: Sequence[Node]) -> Story:
+def _of_outsider(history: History, value: Value, path: Sequence[Node]) -> Explanation:
     """No watched op made it: it is in an input, or its node has been forgotten."""
     kept = next(
         (
@@ -114,18 +114,20 @@ def _of_outsider(history: History, value: Value, path: Sequence[Node]) -> Story:
     remark = "" if tensor is None or not trouble else f"{what} at {list(first_bad(tensor))}"
     headline = f"{history.code(value)} holds {what} that no recorded op was seen to make"
     clues, advice = _brought_in(history, value)
-    return Story(headline, node, [row_of(history, value, remark)], clues, [advice], mark=f"holds {what}")
+    return Explanation(
+        headline, node, [row_of(history, value, remark)], clues, [advice], mark=f"holds {what}"
+    )
 
 
-def _forward(history: History, path: Sequence[Node]) -> Story:
+def _forward(history: History, path: Sequence[Node]) -> Explanation:
     birth, trouble = path[0], history.trace.trouble(path[0])
     what = number_text(trouble.number)
     carrier = finding.carrier_of(history, birth) or _unseen_carrier(history, birth)
     weight = finding.spoiled_operand(history, birth)
     carrier = carrier or (weight if finding.is_state(history, weight) else None)
     clues: list[Clue]
-    if weight and (story := of_update(history, birth, weight)):
-        return story
+    if weight and (explanation := of_update(history, birth, weight)):
+        return explanation
     if birth.kind is Kind.INPUT:
         headline = f"{what} came in with the input {history.code(birth.result)}"
         clues, advice = [], "It was in what was fed, before any op ran. Check the data."
@@ -140,12 +142,12 @@ def _forward(history: History, path: Sequence[Node]) -> Story:
         headline = f"{what} was born in {title(birth)}{': ' if found.text else ''}{found.text}"
         clues, advice = _causes(history, birth, trouble, found)
     facts = f"{_count(history, birth, trouble)} {_route(history, path)}".strip()
-    return Story(
+    return Explanation(
         headline, birth, _rows(history, birth, trouble), clues, [facts, advice], mark=f"{what} starts here"
     )
 
 
-def _backward(history: History, birth: Node) -> Story:
+def _backward(history: History, birth: Node) -> Explanation:
     trouble = history.trace.gradient_trouble(birth)
     what, found = (
         number_text(trouble.number),
@@ -164,7 +166,9 @@ def _backward(history: History, birth: Node) -> Story:
     if trouble.backward is not None:
         clues.insert(0, Clue(trouble.backward, "this backward pass asked for that gradient"))
     rows = _rows(history, birth, trouble)
-    return Story(headline, birth, rows, clues, [facts.strip(), advice], mark=f"{what} gradient starts here")
+    return Explanation(
+        headline, birth, rows, clues, [facts.strip(), advice], mark=f"{what} gradient starts here"
+    )
 
 
 def _rows(history: History, birth: Node, trouble: Trouble) -> list[Row]:
@@ -267,7 +271,7 @@ def _brought_in(history: History, value: Value, birth: Node | None = None) -> tu
 
 
 def _causes(history: History, birth: Node, trouble: Trouble, found: Sum) -> tuple[list[Clue], str]:
-    """The lines behind the operand at fault. An infinity in it has a story of its own, which comes first."""
+    """The lines behind the operand at fault. An infinity in it has an explanation of its own, which comes first."""
     if (value := found.culprit) is None:
         return [], found.advice
     at, advice, overflow = _position(birth, trouble, value), found.advice, found.overflow

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from nbkit.explain.failures.case import made_here
+from nbkit.explain.clues import made_here, op_clues
+from nbkit.explain.explanation import Explanation, row_of
 from nbkit.explain.failures.shapes import clash
 from nbkit.explain.history import History, only_rearranges, title
-from nbkit.explain.story import Story, row_of
-from nbkit.explain.unrecorded import op_clues
 from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.ops import Family, arguments, is_a, named, plain
 from nbkit.graph.origin import Site
@@ -26,15 +25,15 @@ _MAGNITUDES = ("square", "pow", "abs", "mul", "norm")
 _STEPS = 12
 
 
-def find(history: History) -> Iterator[Story]:
-    """One story for each line, in the order that they ran."""
+def find(history: History) -> Iterator[Explanation]:
+    """One explanation for each line, in the order that they ran."""
     judged: set[Site] = set()
     for node in history.program.nodes:
         if node.kind is not Kind.OP or node.error or node.site in judged or not node.inputs:
             continue
-        if story := _wrong_activation(history, node) or _broadcast(history, node):
+        if explanation := _wrong_activation(history, node) or _broadcast(history, node):
             judged.add(node.site)
-            yield story
+            yield explanation
 
 
 def _back(
@@ -59,7 +58,7 @@ def _by_element(node: Node) -> bool:
     return is_a(node, Family.BY_ELEMENT)
 
 
-def _wrong_activation(history: History, node: Node) -> Story | None:
+def _wrong_activation(history: History, node: Node) -> Explanation | None:
     if not is_a(node, Family.LOSS | Family.SOFTMAX):
         return None
     scores = node.inputs[0]
@@ -86,7 +85,7 @@ def _wrong_activation(history: History, node: Node) -> Story | None:
         return None
     clues = op_clues(source, f"this {source.op} makes its input")
     rows = [row_of(history, value) for value in node.tensors]
-    return Story(f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [advice], mark=mark)
+    return Explanation(f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [advice], mark=mark)
 
 
 def _across_batch(softmax: Node) -> bool:
@@ -94,7 +93,7 @@ def _across_batch(softmax: Node) -> bool:
     return len(softmax.shape or ()) == 2 and dim in (0, -2)
 
 
-def _broadcast(history: History, node: Node) -> Story | None:
+def _broadcast(history: History, node: Node) -> Explanation | None:
     """A column against a vector of the same length gives every pair, where one for each sample was meant."""
     is_loss = is_a(node, Family.PAIRED_LOSS)
     if len(node.inputs) < 2 or not (is_loss or _sign(node) in ("-", "+", "*", "==", "!=")):
@@ -114,7 +113,7 @@ def _broadcast(history: History, node: Node) -> Story | None:
         for clue in made_here(history, _shaped(history, value), f"has shape {shape_text(value.shape)}")
     ]
     clues += [clue for weight in weights for clue in made_here(history, weight, "gives it one column")]
-    return Story(
+    return Explanation(
         f"Likely mistake in {title(node)}: {shape_text(column.shape)} against {shape_text(vector.shape)} "
         f"broadcasts to {shape_text((*vector.shape[:-1], size, size))}",
         node,

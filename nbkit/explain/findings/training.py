@@ -10,9 +10,9 @@ from statistics import fmean, median
 
 import torch
 
-from nbkit.explain.failures.case import made_here
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue
 from nbkit.explain.history import History
-from nbkit.explain.story import Clue
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, arguments, facts, is_a, plain
 from nbkit.graph.origin import Site
@@ -39,7 +39,7 @@ class Turn:
     rate: Change | None = None
 
 
-class Course:
+class Training:
     def __init__(self, history: History, site: Site, vitals: Vitals) -> None:
         self.history, self.site, self.vitals = history, site, vitals
         passes = (node for node in history.program.nodes if node.kind is Kind.BACKWARD and not node.error)

@@ -7,14 +7,14 @@ import math
 from collections import defaultdict
 from statistics import median
 
-from nbkit.explain.findings.course import Course
+from nbkit.explain.clues import op_clues
+from nbkit.explain.explanation import Clue, Explanation
+from nbkit.explain.findings.input_scale import unscaled_input
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Unchecked
-from nbkit.explain.findings.scale import unscaled_input
+from nbkit.explain.findings.training import Training
 from nbkit.explain.history import History, title
-from nbkit.explain.origins import summary
-from nbkit.explain.story import Clue, Story
-from nbkit.explain.unrecorded import op_clues
+from nbkit.explain.numbers import summary
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Family, is_a, plain
 from nbkit.observe.trace import Trace
@@ -25,28 +25,28 @@ _HUGE = 1e6
 _MOSTLY = 0.9
 
 
-def all_zero(inquiry: Inquiry, course: Course) -> Story | None:
+def all_zero(inquiry: Inquiry, training: Training) -> Explanation | None:
     """Layers whose gradient was exactly zero at each of the last readings."""
-    readings, history = course.vitals.readings[-3:], course.history
-    if len(readings) < 3 or course.update is None or not course.vitals.last_loss:
+    readings, history = training.vitals.readings[-3:], training.history
+    if len(readings) < 3 or training.update is None or not training.vitals.last_loss:
         return None
     layers = readings[-1].layers
     zero = [
         name for name in layers if all(name in r.layers and not r.layers[name].gradient for r in readings)
     ]
-    if not zero or course.end < 1e-3 * course.start or (course.chance and course.has_learned):
+    if not zero or training.end < 1e-3 * training.start or (training.chance and training.has_learned):
         return None
     found = None
     with contextlib.suppress(Unchecked):
-        trace = inquiry.probe(course.loss, history=history).gradients(course.loss)
+        trace = inquiry.probe(training.loss, history=history).gradients(training.loss)
         found = _where_it_stops(
-            course, trace, {course.weights[name] for name in zero if name in course.weights}
+            training, trace, {training.weights[name] for name in zero if name in training.weights}
         )
     # An expert that no sample is sent to has no gradient either.
     if found is None and len(zero) < len(layers):
         return None
-    since = course.vitals.readings[-1].step
-    for reading in reversed(course.vitals.readings):
+    since = training.vitals.readings[-1].step
+    for reading in reversed(training.vitals.readings):
         if any(name in reading.layers and reading.layers[name].gradient for name in zero):
             break
         since = reading.step
@@ -60,18 +60,18 @@ def all_zero(inquiry: Inquiry, course: Course) -> Story | None:
         [],
         "Look for an op between the weights and the loss that is flat, such as a ReLU.",
     )
-    if unscaled := unscaled_input(history, [course.loss]):
+    if unscaled := unscaled_input(history, [training.loss]):
         clues, advice = [*clues[:1], *unscaled.clues], unscaled.advice
     headline = f"Likely mistake: {which} zero"
-    return Story(
-        headline, course.backward, clues=clues, closing=[evidence, advice], mark="gradients are zero"
+    return Explanation(
+        headline, training.backward, clues=clues, closing=[evidence, advice], mark="gradients are zero"
     )
 
 
-def _where_it_stops(course: Course, trace: Trace, weights: set[Value]) -> tuple[list[Clue], str] | None:
+def _where_it_stops(training: Training, trace: Trace, weights: set[Value]) -> tuple[list[Clue], str] | None:
     """The op nearest to the loss that gets a gradient, and passes zeros on toward these weights."""
-    history = course.history
-    for value in history.upstream([course.loss], lambda value: value.requires_grad):
+    history = training.history
+    for value in history.upstream([training.loss], lambda value: value.requires_grad):
         node, arriving = history.maker(value), trace.gradient(value)
         if node is None or arriving is None or not arriving.any():
             continue
@@ -82,12 +82,12 @@ def _where_it_stops(course: Course, trace: Trace, weights: set[Value]) -> tuple[
                 and not passed.any()
                 and not weights.isdisjoint(history.upstream([operand]))
             ):
-                return _stopper(course, node, operand, trace)
+                return _stopper(training, node, operand, trace)
     return None
 
 
-def _stopper(course: Course, node: Node, operand: Value, trace: Trace) -> tuple[list[Clue], str] | None:
-    history, held = course.history, trace.tensor(operand)
+def _stopper(training: Training, node: Node, operand: Value, trace: Trace) -> tuple[list[Clue], str] | None:
+    history, held = training.history, trace.tensor(operand)
     given = "" if held is None else f": its input is {summary(held)}"
     clues = op_clues(node, f"{plain(node)} passes no gradient back{given}")
     if is_a(node, Family.FLAT):
@@ -114,7 +114,7 @@ def _stopper(course: Course, node: Node, operand: Value, trace: Trace) -> tuple[
     behind = [v for value, t in others if t is not None and not t.any() for v in history.upstream([value])]
     if weight := next((v for v in behind if v.is_weight and v.requires_grad and len(v.shape) > 1), None):
         clues = [
-            Clue(c.site, f"{history.code(weight)} starts as all zeros") for c in course.initialised(weight)
+            Clue(c.site, f"{history.code(weight)} starts as all zeros") for c in training.initialised(weight)
         ]
         return (
             clues,
@@ -129,9 +129,9 @@ def _has_layer_after(history: History, node: Node) -> bool:
     return any(value.is_weight and value.requires_grad for user in later for value in user.inputs)
 
 
-def stuck_layer(course: Course) -> str:
+def stuck_layer(training: Training) -> str:
     """A sentence on the layer whose units are nearly all dead or saturated, if there is one."""
-    for name, signs in course.vitals.readings[-1].layers.items():
+    for name, signs in training.vitals.readings[-1].layers.items():
         if signs.stuck is not None and signs.stuck > _MOSTLY and signs.activation:
             return (
                 f"{signs.stuck:.0%} of the {signs.activation} units after `{name}` are "
@@ -144,13 +144,15 @@ def stuck_word(activation: str) -> str:
     return "dead" if activation.startswith("relu") else "saturated"
 
 
-def uneven(inquiry: Inquiry, course: Course) -> Story | None:
+def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     """Gradients that shrink or grow on their way back, in a run that does not learn."""
-    readings = course.vitals.readings[1:]
-    if course.vitals.steps < 10 or course.has_learned or not course.has_level or not readings:
+    readings = training.vitals.readings[1:]
+    if training.vitals.steps < 10 or training.has_learned or not training.has_level or not readings:
         return None
     names = [
-        name for name in readings[-1].layers if name in course.weights and len(course.weights[name].shape) > 1
+        name
+        for name in readings[-1].layers
+        if name in training.weights and len(training.weights[name].shape) > 1
     ]
     if not names or any(name not in reading.layers for reading in readings for name in names):
         return None
@@ -170,8 +172,8 @@ def uneven(inquiry: Inquiry, course: Course) -> Story | None:
     clues: list[Clue] = []
     advice = "Use fewer layers, a `LayerNorm` between them, or residual connections."
     with contextlib.suppress(Unchecked):
-        trace = inquiry.probe(course.loss, history=course.history).gradients(course.loss)
-        if found := _where_it_changes(course, trace, vanishes):
+        trace = inquiry.probe(training.loss, history=training.history).gradients(training.loss)
+        if found := _where_it_changes(training, trace, vanishes):
             node, count, factor = found
             times = f"each of {count} such ops" if count > 1 else "it"
             clues = op_clues(
@@ -184,31 +186,31 @@ def uneven(inquiry: Inquiry, course: Course) -> Story | None:
                     "with `nn.init.kaiming_normal_`."
                 )
             elif weight := next((value for value in node.tensors if value.is_weight), None):
-                clues[1:] = course.initialised(weight)
+                clues[1:] = training.initialised(weight)
                 size = "small" if vanishes else "large"
                 advice = (
                     f"The weights are too {size} for so many layers. Start them with "
                     "`nn.init.kaiming_normal_`, or add a `LayerNorm` between them."
                 )
-    if unscaled := unscaled_input(course.history, [course.loss]):
+    if unscaled := unscaled_input(training.history, [training.loss]):
         clues, advice = [*unscaled.clues, *clues], unscaled.advice
     what = "vanish" if vanishes else "explode"
     headline = f"Likely mistake: the gradients {what} on their way back"
-    progress = f"The loss went from {course.start:.3g} to {course.end:.3g}."
-    return Story(
+    progress = f"The loss went from {training.start:.3g} to {training.end:.3g}."
+    return Explanation(
         headline,
-        course.backward,
+        training.backward,
         clues=clues,
         closing=[f"{evidence} {progress}", advice],
         mark=f"gradients {what}",
     )
 
 
-def _where_it_changes(course: Course, trace: Trace, shrinks: bool) -> tuple[Node, int, float] | None:
+def _where_it_changes(training: Training, trace: Trace, shrinks: bool) -> tuple[Node, int, float] | None:
     """The kind of op that does most of it: its node nearest to the loss, how many, and their usual factor."""
-    history = course.history
+    history = training.history
     by_op: dict[str, list[tuple[Node, float]]] = defaultdict(list)
-    for value in history.upstream([course.loss], lambda value: value.requires_grad):
+    for value in history.upstream([training.loss], lambda value: value.requires_grad):
         node, arriving = history.maker(value), trace.gradient(value)
         if node is None or arriving is None or not value.shape:
             continue

@@ -1,22 +1,49 @@
-"""Lines that make no node, and can still be the cause: `nn.ReLU(inplace=True)`, or `classes = 2`."""
+"""Finding the line to point at. It may have made no node: `nn.ReLU(inplace=True)`, or `classes = 2`."""
 
 from __future__ import annotations
 
 import ast
 import linecache
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from nbkit.explain.story import Clue
-from nbkit.graph.node import Node
+from nbkit.explain.explanation import Clue
+from nbkit.explain.history import History, is_from_outside
+from nbkit.graph.node import Node, Value
 from nbkit.graph.origin import Frame, Run, Site
 from nbkit.source.constructors import made_at
-
-# The source of each cell, by its number. The notebook layer hands it over; a script has none.
-cells: Sequence[str] = ()
+from nbkit.source.files import notebook, parsed
 
 _CELLS_SEARCHED = 200
+
+
+def made_here(history: History, value: Value, what: str) -> list[Clue]:
+    """A clue for the line that made `value`. `what` is said of it, as in "is float64"."""
+    note = f"{history.code(value)} {what}"
+    if not is_from_outside(value):
+        return [Clue(value.site, note, obvious=True)]
+    variable = value.name and value.name.partition(".")[0]
+    clues = assignment_clues(variable, value.site, note)
+    if not value.is_weight and (whole := _dataset_of(history, value)) is not None:
+        clues.append(Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}"))
+    return clues
+
+
+def _dataset_of(history: History, batch: Value) -> Value | None:
+    """A loader hides where its batches come from, but often only one variable has such rows."""
+    alike = {
+        value
+        for value in history.program.names.values()
+        if not (is_from_outside(value) or value.is_weight)
+        and (value.dtype, value.shape[1:]) == (batch.dtype, batch.shape[1:])
+        and _rows(value) > _rows(batch) > 0
+    }
+    return alike.pop() if len(alike) == 1 else None
+
+
+def _rows(value: Value) -> int:
+    return value.shape[0] if value.shape and isinstance(value.shape[0], int) else 0
 
 
 def op_clues(node: Node, note: str) -> list[Clue]:
@@ -60,9 +87,9 @@ def number_line(number: float, site: Site, note: str) -> list[Clue]:
 
 def _lines_of(frame: Frame) -> list[str]:
     """The cell or the file of a frame, if it is the user's and is still as it was."""
-    if frame.library or (frame.cell is not None and frame.cell >= len(cells)):
+    if frame.library or (frame.cell is not None and frame.cell >= len(notebook.typed)):
         return []
-    text = "".join(linecache.getlines(frame.file)) if frame.cell is None else cells[frame.cell]
+    text = "".join(linecache.getlines(frame.file)) if frame.cell is None else notebook.typed[frame.cell]
     lines = text.splitlines()
     return lines if lines[frame.line - 1 : frame.line] == [frame.text] else []
 
@@ -72,10 +99,7 @@ def _site_at(frame: Frame, line: int, lines: list[str]) -> Site:
 
 
 def _parsed(lines: list[str]) -> ast.Module:
-    try:
-        return ast.parse("\n".join("" if line.startswith(("%", "!")) else line for line in lines))
-    except SyntaxError:
-        return ast.Module([], [])
+    return parsed("\n".join("" if line.startswith(("%", "!")) else line for line in lines))
 
 
 def assignment_clues(name: str | None, site: Site, note: str) -> list[Clue]:
@@ -103,12 +127,12 @@ def number_clues(number: Any, site: Site) -> list[Clue]:
 
 def _assignment(name: str, site: Site) -> tuple[Site, ast.Assign | ast.For] | None:
     use = next((frame for frame in site.frames if frame.cell is not None), None)
-    if use is None or use.cell is None or use.cell >= len(cells):
+    if use is None or use.cell is None or use.cell >= len(notebook.typed):
         return None
     for number in range(use.cell, max(use.cell - _CELLS_SEARCHED, 0), -1):
-        if name not in cells[number]:
+        if name not in notebook.typed[number]:
             continue
-        lines = cells[number].splitlines()
+        lines = notebook.typed[number].splitlines()
         for statement in reversed(list(_statements(lines))):
             frame = Frame("", statement.lineno, lines[statement.lineno - 1], number)
             earlier = number < use.cell or frame.line < use.line

@@ -1,29 +1,23 @@
-"""Failures that no running node raised: any other line of a cell, and a node that failed before it was saved."""
+"""Exceptions that no torch op raised: a failed assert, a loader's error, a library's own check."""
 
 from __future__ import annotations
 
-import builtins
-import contextlib
 import re
 from collections.abc import Callable
 
 import torch
 
 from nbkit.explain import tracebacks
-from nbkit.explain.failures.failure import explain_failure
-from nbkit.explain.findings.inquiry import Inquiry
-from nbkit.explain.findings.probe import Unchecked
+from nbkit.explain.clues import assignment_clues
+from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.history import History
-from nbkit.explain.nans import stories as nans
+from nbkit.explain.nans import explanations as nans
 from nbkit.explain.nans.births import trouble_of
-from nbkit.explain.origins import summary
+from nbkit.explain.numbers import summary
 from nbkit.explain.report import Report, report_of
-from nbkit.explain.story import Clue, Story, row_of
-from nbkit.explain.unrecorded import assignment_clues
-from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.node import Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.observe.evidence import readable
-from nbkit.observe.trace import Failure
 
 _NAMES = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _HEADLINE = 140
@@ -51,9 +45,9 @@ def explain_exception(
     if not advice:
         clues, advice = _of_nan(error, history, values, known)
     rows = [row_of(history, value, _held(history, value)) for value in dict.fromkeys(values)]
-    story = Story(headline, node, rows, clues, [advice], said, speaker="It said")
+    explanation = Explanation(headline, node, rows, clues, [advice], said, speaker="It said")
     whole = History(history.program.but(nodes=(*history.program.nodes, node)), history.trace)
-    return report_of(story, whole, stopped=True)
+    return report_of(explanation, whole, stopped=True)
 
 
 def _held(history: History, value: Value) -> str:
@@ -84,26 +78,13 @@ def _of_nan(
     *_, last = tracebacks.entries(error)
     inner = [] if last.tb_frame.f_code.co_name == "<module>" else list(last.tb_frame.f_locals.values())
     for value in (*values, *(history.program.own(v) for item in inner if (v := known(item)))):
-        if trouble_of(history, value).nans and (story := nans.of_value(history, value)) and story.node:
-            return [Clue(story.node.site, story.headline), *story.clues], story.closing[-1]
+        if (
+            trouble_of(history, value).nans
+            and (explanation := nans.of_value(history, value))
+            and explanation.node
+        ):
+            return [
+                Clue(explanation.node.site, explanation.headline),
+                *explanation.clues,
+            ], explanation.closing[-1]
     return [], ""
-
-
-def recorded_failure(inquiry: Inquiry) -> Report | None:
-    """The last failure among a graph's nodes that its code did not catch."""
-    nodes = inquiry.program.nodes
-    caught = {node.site for node in nodes if node.guard is not None and node.guard.what == "failure"}
-    node = next((node for node in reversed(nodes) if node.error and node.site not in caught), None)
-    if node is None or node.error is None:
-        return None
-    kind, _, said = node.error.partition(": ")
-    base = getattr(builtins, kind, None)
-    is_plain = base in (TypeError, AttributeError, IndexError, ValueError)
-    error = type(kind, (base if is_plain else RuntimeError,), {})(said)  # type: ignore[arg-type]
-    operands = {}
-    # The contents say which index was out of range. A backward pass is explained from the nodes alone.
-    if node.kind is not Kind.BACKWARD:
-        with contextlib.suppress(Unchecked):
-            operands = dict(zip(node.tensors, inquiry.contents(*node.tensors)))
-    mode = "graph mode" if node.deferred else "immediate mode"
-    return explain_failure(Failure(inquiry.program, inquiry.trace, node, error, mode, operands))

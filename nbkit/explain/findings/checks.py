@@ -8,11 +8,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbkit.explain.findings import losses, masks, mixing, modes, progress, updates, weights
+from nbkit.explain.explanation import Explanation, wrap
+from nbkit.explain.findings import (
+    loop_order,
+    loss_curve,
+    loss_inputs,
+    masks,
+    sample_mixing,
+    train_and_eval,
+    untrained_weights,
+)
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Unchecked
 from nbkit.explain.history import History
-from nbkit.explain.story import Story, wrap
 from nbkit.graph.node import Node
 
 _DELIBERATE = re.compile(r"#\s*nbkit:\s*ok\b")
@@ -24,26 +32,26 @@ _NEVER_CHECKED = (
 
 class Check(NamedTuple):
     about: str
-    find: Callable[[Inquiry], Iterable[Story]]
+    find: Callable[[Inquiry], Iterable[Explanation]]
     # Whether it reads only the nodes, and so is quick enough for every picture.
     quick: bool = False
 
 
 # Causes come before the symptoms that they bring on.
 CHECKS = (
-    Check("what the losses are given", losses.find, quick=True),
-    Check("how gradients are cleared and used", updates.find, quick=True),
-    Check("that every weight is trained", weights.find, quick=True),
+    Check("what the losses are given", loss_inputs.find, quick=True),
+    Check("how gradients are cleared and used", loop_order.find, quick=True),
+    Check("that every weight is trained", untrained_weights.find, quick=True),
     Check("attention masks", masks.find),
-    Check("that samples stay apart", mixing.find),
-    Check("the course of the loss, gradients and updates", progress.find),
-    Check("dropout and batch norm in evaluation", modes.find, quick=True),
+    Check("that samples stay apart", sample_mixing.find),
+    Check("the course of the loss, gradients and updates", loss_curve.find),
+    Check("dropout and batch norm in evaluation", train_and_eval.find, quick=True),
 )
 
 
 @dataclass
 class Findings:
-    stories: list[Story] = field(default_factory=list)
+    explanations: list[Explanation] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     # What was not, each with its reason.
     unchecked: list[str] = field(default_factory=list)
@@ -63,10 +71,12 @@ def find(inquiry: Inquiry, checks: Iterable[Check] = CHECKS) -> Findings:
     found = Findings(remarks=inquiry.remarks)
     for check in checks:
         try:
-            for story in check.find(inquiry):
-                if not _is_marked(story) and not any(_covers(told, story) for told in found.stories):
-                    story.closing = [*story.closing, _HOW_TO_MARK]
-                    found.stories.append(story)
+            for explanation in check.find(inquiry):
+                if not _is_marked(explanation) and not any(
+                    _covers(told, explanation) for told in found.explanations
+                ):
+                    explanation.closing = [*explanation.closing, _HOW_TO_MARK]
+                    found.explanations.append(explanation)
         except Unchecked as reason:
             found.unchecked.append(f"{check.about}, because {reason}")
         except Exception as bug:
@@ -78,23 +88,32 @@ def find(inquiry: Inquiry, checks: Iterable[Check] = CHECKS) -> Findings:
     return found
 
 
-def _covers(told: Story, story: Story) -> bool:
-    """Whether an earlier story has already traced its trouble to the node of this one."""
-    return story.node is not None and any(clue.site is story.node.site for clue in told.clues if clue.obvious)
+def _covers(told: Explanation, explanation: Explanation) -> bool:
+    """Whether an earlier explanation has already traced its trouble to the node of this one."""
+    return explanation.node is not None and any(
+        clue.site is explanation.node.site for clue in told.clues if clue.obvious
+    )
 
 
-def _is_marked(story: Story) -> bool:
-    frames = [*(story.node.stack if story.node else ()), *(clue.site.source for clue in story.clues)]
-    frames += [row.site.source for row in story.rows if row.site]
+def _is_marked(explanation: Explanation) -> bool:
+    frames = [
+        *(explanation.node.stack if explanation.node else ()),
+        *(clue.site.source for clue in explanation.clues),
+    ]
+    frames += [row.site.source for row in explanation.rows if row.site]
     return any(_DELIBERATE.search(frame.text) for frame in frames)
 
 
 def marks(history: History) -> Mapping[Node, str]:
     """A short label for each node that looks like a mistake."""
-    stories = find(
+    explanations = find(
         Inquiry(history.program, history.trace), [check for check in CHECKS if check.quick]
-    ).stories
-    labels = {(story.node.site, story.node.op): story.mark for story in stories if story.node}
+    ).explanations
+    labels = {
+        (explanation.node.site, explanation.node.op): explanation.mark
+        for explanation in explanations
+        if explanation.node
+    }
     return {
         node: labels[node.site, node.op] for node in history.program.nodes if (node.site, node.op) in labels
     }

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import zip_longest
 
-from nbkit.explain.failures.case import Case, made_here
+from nbkit.explain.clues import made_here, number_clues, op_clues
+from nbkit.explain.explanation import Clue
+from nbkit.explain.failures.diagnosis import Case
 from nbkit.explain.history import History, is_from_outside
-from nbkit.explain.story import Clue
-from nbkit.explain.unrecorded import number_clues, op_clues
 from nbkit.graph.node import Node, Value, shape_text
 from nbkit.graph.ops import Family, is_a
 

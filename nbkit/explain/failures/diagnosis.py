@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from nbkit.explain.history import History, is_from_outside
-from nbkit.explain.story import Clue
-from nbkit.explain.unrecorded import assignment_clues
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue
+from nbkit.explain.history import History
 from nbkit.graph.node import Value, shape_text
 from nbkit.graph.ops import Family, arguments, is_a, plain
 from nbkit.observe.trace import Failure
@@ -74,31 +74,3 @@ class Case(History):
 
 
 Rule = Callable[[Case], Diagnosis | None]
-
-
-def made_here(history: History, value: Value, what: str) -> list[Clue]:
-    """A clue for the line that made `value`. `what` is said of it, as in "is float64"."""
-    note = f"{history.code(value)} {what}"
-    if not is_from_outside(value):
-        return [Clue(value.site, note, obvious=True)]
-    variable = value.name and value.name.partition(".")[0]
-    clues = assignment_clues(variable, value.site, note)
-    if not value.is_weight and (whole := _dataset_of(history, value)) is not None:
-        clues.append(Clue(whole.site, f"{history.code(value)} looks like a batch of {history.code(whole)}"))
-    return clues
-
-
-def _dataset_of(history: History, batch: Value) -> Value | None:
-    """A loader hides where its batches come from, but often only one variable has such rows."""
-    alike = {
-        value
-        for value in history.program.names.values()
-        if not (is_from_outside(value) or value.is_weight)
-        and (value.dtype, value.shape[1:]) == (batch.dtype, batch.shape[1:])
-        and _rows(value) > _rows(batch) > 0
-    }
-    return alike.pop() if len(alike) == 1 else None
-
-
-def _rows(value: Value) -> int:
-    return value.shape[0] if value.shape and isinstance(value.shape[0], int) else 0

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbkit.explain.failures.case import made_here
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue
 from nbkit.explain.history import History, only_rearranges
-from nbkit.explain.story import Clue
 from nbkit.graph.node import Value
 from nbkit.graph.ops import Family, is_a, plain
 from nbkit.observe.evidence import readable

@@ -8,11 +8,11 @@ import torch
 
 from nbkit import compat
 from nbkit.explain import tracebacks
+from nbkit.explain.explanation import Clue, Explanation, Row, row_of
 from nbkit.explain.failures import backward, contents, layers, shapes
-from nbkit.explain.failures.case import Case, Diagnosis, Rule
+from nbkit.explain.failures.diagnosis import Case, Diagnosis, Rule
 from nbkit.explain.history import title
 from nbkit.explain.report import Report, report_of
-from nbkit.explain.story import Clue, Row, Story, row_of
 from nbkit.graph.node import Value, dtype_text, shape_text, type_text
 from nbkit.observe.trace import Failure
 
@@ -35,18 +35,18 @@ def explain_failure(failure: Failure) -> Report:
     try:
         with compat.without_overrides(), torch.no_grad():
             case = Case(failure)
-            return report_of(_story(case, start), case, stopped=True)
+            return report_of(_explanation(case, start), case, stopped=True)
     except Exception as bug:
         node = failure.node
         lines = [f"{start} `{node.op}` failed at {node.site.quote()}", f"torch said: {failure.error}"]
         return Report("\n".join([*lines, f"(nbkit could not explain more: {bug!r})"]), node)
 
 
-def _story(case: Case, start: str) -> Story:
+def _explanation(case: Case, start: str) -> Explanation:
     found = _diagnose(case)
     operands = case.operands if found.operands is None else found.operands
     by_user = any(map(tracebacks.is_users, tracebacks.frames_of(case.failure.error)[-1:]))
-    return Story(
+    return Explanation(
         f"{start} {title(case.node)} {found.problem}",
         case.node,
         [_row(case, value) for value in dict.fromkeys(operands)],

@@ -39,7 +39,7 @@ class Row:
 
 
 @dataclass
-class Story:
+class Explanation:
     headline: str
     node: Node | None = None
     rows: Sequence[Row] = ()
@@ -66,11 +66,11 @@ def row_of(history: History, value: Value, remark: str = "") -> Row:
     return Row(history.name(value), type_text(history.trace.typed(value)), value.site, remark)
 
 
-def render(story: Story, full: bool = False) -> str:
+def render(explanation: Explanation, full: bool = False) -> str:
     """The text. Unless it is `full`, it keeps to `LINES` lines and `QUOTES` lines of source."""
-    clues = _distinct(story)
+    clues = _distinct(explanation)
     while True:
-        lines = _Page(story, clues, full).lines()
+        lines = _Page(explanation, clues, full).lines()
         if full or len(lines) <= LINES or not clues:
             return "\n".join(lines if full else lines[:LINES])
         clues = clues[:-1]
@@ -86,13 +86,13 @@ def line_of(frame: Frame) -> tuple[str, int]:
     return frame.unit, frame.line
 
 
-def _distinct(story: Story) -> list[Clue]:
+def _distinct(explanation: Explanation) -> list[Clue]:
     """One clue for each line, and none that only repeats the table of operands."""
-    shown = {line_of(row.site.source) for row in story.rows[:_OPERANDS] if row.site}
-    if story.node:
-        shown.add(line_of(story.node.source))
+    shown = {line_of(row.site.source) for row in explanation.rows[:_OPERANDS] if row.site}
+    if explanation.node:
+        shown.add(line_of(explanation.node.source))
     found: dict[tuple[str, int], Clue] = {}
-    for clue in story.clues:
+    for clue in explanation.clues:
         line = line_of(clue.site.source)
         known = found.get(line)
         if known is None or (known.obvious and not clue.obvious):
@@ -104,10 +104,10 @@ def _distinct(story: Story) -> list[Clue]:
 
 
 class _Page:
-    def __init__(self, story: Story, clues: list[Clue], full: bool) -> None:
-        self.story, self.full = story, full
-        self.frames = numbered(story.node, full) if story.node else []
-        self.rows = story.rows if full else story.rows[:_OPERANDS]
+    def __init__(self, explanation: Explanation, clues: list[Clue], full: bool) -> None:
+        self.explanation, self.full = explanation, full
+        self.frames = numbered(explanation.node, full) if explanation.node else []
+        self.rows = explanation.rows if full else explanation.rows[:_OPERANDS]
         self.quoted = self._choose_quotes(clues)
         self.clues = [clue for clue in clues if clue.note and line_of(clue.site.source) in self.quoted]
 
@@ -120,13 +120,13 @@ class _Page:
         return set(lines if self.full else lines[:QUOTES])
 
     def lines(self) -> list[str]:
-        story = self.story
-        parts = [[story.headline]]
-        if story.node:
-            parts.append(["Recorded at", *self._stack(story.node), *self._operands(story.node)])
+        explanation = self.explanation
+        parts = [[explanation.headline]]
+        if explanation.node:
+            parts.append(["Recorded at", *self._stack(explanation.node), *self._operands(explanation.node)])
         if self.clues:
             parts.append(["Traced back to", *self._clues()])
-        closing = [line for paragraph in story.closing if paragraph for line in wrap(paragraph)]
+        closing = [line for paragraph in explanation.closing if paragraph for line in wrap(paragraph)]
         parts.append([*closing, *self._said()])
         return [line for part in parts if part for line in ("", *part)][1:]
 
@@ -163,7 +163,7 @@ class _Page:
                     told.add(line)
             remarks = "; ".join(filter(None, (row.remark, origin)))
             yield f"  {row.name:{name_width}}  {row.type:{type_width}}  {remarks}".rstrip()
-        if more := len(self.story.rows) - len(self.rows):
+        if more := len(self.explanation.rows) - len(self.rows):
             yield f"  ... and {more} more"
 
     def _clues(self) -> Iterable[str]:
@@ -174,12 +174,14 @@ class _Page:
             yield f"{'':{width}}- {clue.note}"
 
     def _said(self) -> list[str]:
-        said = self.story.said.strip()
+        said = self.explanation.said.strip()
         if not said:
             return []
         if self.full:
-            return f"{self.story.speaker}: {said}".splitlines()
-        return textwrap.wrap(f"{self.story.speaker}: {said}", WIDTH + 20, max_lines=2, placeholder=" ...")
+            return f"{self.explanation.speaker}: {said}".splitlines()
+        return textwrap.wrap(
+            f"{self.explanation.speaker}: {said}", WIDTH + 20, max_lines=2, placeholder=" ..."
+        )
 
 
 def wrap(paragraph: str) -> list[str]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from nbkit.explain.findings.updates import is_step, optimizer_site
-from nbkit.explain.gradients import cut_by, through_python
+from nbkit.explain.explanation import Clue, Explanation, row_of
+from nbkit.explain.findings.loop_order import is_step, optimizer_site
 from nbkit.explain.history import History, is_from_outside
-from nbkit.explain.story import Clue, Story, row_of
+from nbkit.explain.missing_gradients import cut_by, through_python
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, is_a, plain
 from nbkit.source.constructors import made_at
@@ -17,24 +17,24 @@ from nbkit.source.constructors import made_at
 _FREEZE = "To freeze a layer on purpose, use `.requires_grad_(False)`."
 
 
-def find(history: History) -> Iterator[Story]:
+def find(history: History) -> Iterator[Explanation]:
     steps = {node.site: node for node in history.program.nodes if is_step(node)}
     latest = max(steps.values(), key=history.order.__getitem__, default=None)
     for step in steps.values() if latest else ():
         backward = next((node for node in reversed(history.before(step)) if node.kind is Kind.BACKWARD), None)
         if backward is None or latest is None or step.site.run is not latest.site.run:
             continue
-        if story := _cut_off(history, step, backward) or (
+        if explanation := _cut_off(history, step, backward) or (
             step is latest and _untrained(history, step, backward)
         ):
-            yield story
+            yield explanation
 
 
 def _some(history: History, weights: list[Value]) -> str:
     return history.code(weights[0]) + (f" and {len(weights) - 1} more" if len(weights) > 1 else "")
 
 
-def _cut_off(history: History, step: Node, backward: Node) -> Story | None:
+def _cut_off(history: History, step: Node, backward: Node) -> Explanation | None:
     """Weights of the optimizer that the loss was computed from, and that no backward pass has reached."""
     nodes = [node for node in history.program.nodes if node.site.run is step.site.run]
     filled = {-memory for node in nodes if not node.resets for memory in node.writes if memory < 0}
@@ -48,7 +48,7 @@ def _cut_off(history: History, step: Node, backward: Node) -> Story | None:
         return None
     clues, advice, missed = found
     what = "any weight, so the optimizer changes nothing" if everything else _some(history, missed)
-    return Story(
+    return Explanation(
         f"Likely mistake: no gradient reaches {what}",
         step,
         clues=clues,
@@ -87,7 +87,7 @@ def _before_python(history: History, read: Clue, missed: list[Value]) -> list[Va
     return [weight for weight in missed if weight in sources]
 
 
-def _untrained(history: History, step: Node, backward: Node) -> Story | None:
+def _untrained(history: History, step: Node, backward: Node) -> Explanation | None:
     """Parameters that get gradients, while an optimizer steps without them."""
     # An optimizer of other tensors, such as an image, is not meant to train the model.
     if not any(map(_is_parameter, step.touches)) or not (left := _left_out(history, backward)):
@@ -98,7 +98,7 @@ def _untrained(history: History, step: Node, backward: Node) -> Story | None:
     user = next((node for node in history.users[left[0]] if node.scope and node.scope.parent), None)
     if made.scope is not None or (made.repeat and any(frame.loops for frame in made.stack) and user is None):
         where = "in `__init__`, as an attribute of the model" if made.scope else "before the loop"
-        return Story(
+        return Explanation(
             "Likely mistake: the optimizer never updates a layer that is made anew on every pass",
             step,
             clues=[Clue(made.site, "each pass makes a new layer here, with new random weights")],
@@ -116,7 +116,7 @@ def _untrained(history: History, step: Node, backward: Node) -> Story | None:
             "An optimizer updates only the parameters that it was given. Make it again, after the model is "
             f"complete, with all of them. {_FREEZE}"
         )
-    return Story(
+    return Explanation(
         f"Likely mistake: the optimizer never updates {_some(history, left)}",
         step,
         [row_of(history, value) for value in left],

@@ -4,39 +4,17 @@ from __future__ import annotations
 
 import torch
 
-from nbkit.explain.gradients import flat_op
+from nbkit.explain.explanation import Clue, Explanation, line_of, row_of
 from nbkit.explain.history import History, is_from_outside
-from nbkit.explain.nans.arithmetic import number_text
-from nbkit.explain.story import Clue, Story, line_of, row_of
+from nbkit.explain.missing_gradients import flat_op
+from nbkit.explain.numbers import summary
 from nbkit.graph.node import Kind, Value, type_text
 from nbkit.observe.evidence import readable
 
-_SPELLED_OUT = 6
 _LISTED = 8
 
 
-def summary(tensor: torch.Tensor) -> str:
-    """
-    >>> summary(torch.tensor([4, 0, 2])), summary(torch.arange(10.0)), summary(torch.arange(10) > 6)
-    ('[4, 0, 2]', 'between 0 and 9', 'True in 3 of 10 places')
-    """
-    if tensor.numel() == 0:
-        return "empty"
-    if tensor.dtype is torch.bool:
-        return f"True in {int(tensor.sum())} of {tensor.numel()} places"
-    if tensor.is_complex():
-        return f"{summary(tensor.abs())} in magnitude"
-    if tensor.dim() == 0:
-        return number_text(tensor.item())
-    if tensor.dim() == 1 and len(tensor) <= _SPELLED_OUT:
-        return f"[{', '.join(map(number_text, tensor.tolist()))}]"
-    if nans := int(tensor.isnan().sum()):
-        return f"NaN in {nans} of {tensor.numel()} places"
-    low, high = (number_text(end.item()) for end in (tensor.min(), tensor.max()))
-    return f"all {low}" if low == high else f"between {low} and {high}"
-
-
-def of_value(history: History, value: Value) -> Story:
+def of_value(history: History, value: Value) -> Explanation:
     node, tensor = history.program.producer.get(value), history.trace.tensor(value)
     headline = f"{history.code(value)} is {type_text(value)}"
     if tensor is not None and readable(tensor):
@@ -65,7 +43,7 @@ def of_value(history: History, value: Value) -> Story:
     if value.is_weight:
         clues = [clue for clue in clues if line_of(clue.site.source) != line_of(value.site.source)]
     rows = [row_of(history, operand) for operand in node.tensors] if node and not value.is_weight else []
-    return Story(headline, node, rows, clues[:4], remarks)
+    return Explanation(headline, node, rows, clues[:4], remarks)
 
 
 def _is_computed(history: History, value: Value) -> bool:
@@ -73,14 +51,14 @@ def _is_computed(history: History, value: Value) -> bool:
     return node is not None and bool(node.tensors)
 
 
-def of_inner_gradient(history: History, value: Value, address: str, gradient: torch.Tensor) -> Story:
+def of_inner_gradient(history: History, value: Value, address: str, gradient: torch.Tensor) -> Explanation:
     """A gradient that passed through a value, which torch itself did not keep."""
     headline = f"`{address}` is {type_text(value)}, {summary(gradient)}"
-    return Story(headline, history.program.producer.get(value))
+    return Explanation(headline, history.program.producer.get(value))
 
 
-def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Story, bool]:
-    """The story of a gradient that exists, and whether something is wrong with it."""
+def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Explanation, bool]:
+    """The explanation of a gradient that exists, and whether something is wrong with it."""
     touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
     cleared = max((i for i, node in enumerate(touched) if node.resets), default=-1)
     passes = [node for node in touched[cleared + 1 :] if node.kind is Kind.BACKWARD]
@@ -90,7 +68,7 @@ def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -
     rows = [row_of(history, value)]
     if not passes:
         remark = "It was cleared here." if touched else "No recorded backward pass made it."
-        return Story(headline, touched[-1] if touched else None, rows, (), [remark]), False
+        return Explanation(headline, touched[-1] if touched else None, rows, (), [remark]), False
     if (
         known
         and gradient is not None
@@ -98,6 +76,6 @@ def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -
         and (flat := flat_op(history, value, passes[-1]))
     ):
         advice = f"`{flat.op}` is flat almost everywhere, so its gradient is zero. Use a smooth function."
-        return Story(headline, flat, rows, [Clue(passes[-1].site, "the backward pass")], [advice]), True
+        return Explanation(headline, flat, rows, [Clue(passes[-1].site, "the backward pass")], [advice]), True
     remark = f"It is the sum over {len(passes)} backward passes, since nothing cleared it in between."
-    return Story(headline, passes[-1], rows, (), [remark if len(passes) > 1 else ""]), False
+    return Explanation(headline, passes[-1], rows, (), [remark if len(passes) > 1 else ""]), False

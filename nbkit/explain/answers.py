@@ -7,21 +7,23 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from nbkit.explain import gradients, health, mistakes, origins, unrecorded
-from nbkit.explain.failures.elsewhere import recorded_failure
-from nbkit.explain.failures.failure import explain_failure
+from nbkit.explain import health, healthy_values, missing_gradients
+from nbkit.explain.explanation import Explanation
+from nbkit.explain.failures.rules import explain_failure
+from nbkit.explain.failures.saved import recorded_failure
+from nbkit.explain.findings import checks
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Clock
 from nbkit.explain.history import History
-from nbkit.explain.nans import stories as nans
+from nbkit.explain.nans import explanations as nans
 from nbkit.explain.nans.births import trouble_of
 from nbkit.explain.report import Failed, Incident, Report, report_of
-from nbkit.explain.story import Story
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.observe.evidence import measure
 from nbkit.observe.observer import Observer
 from nbkit.observe.trace import Recorded, Stopped, Trace
+from nbkit.source.files import notebook
 
 _OTHER_MISTAKES = 3
 # After this many more cells, a failure is no longer what the user is asking about.
@@ -33,7 +35,7 @@ def whatever_is_wrong(inquiry: Inquiry, failures: Sequence[Failed], replay: Inci
     """The latest of a recent failure and the first NaN; else a likely mistake; else an older failure."""
     standing = [failed for failed in failures if _still_stands(inquiry, failed.report.node)]
     failure = standing[-1].report if standing else None
-    age = len(unrecorded.cells) - 1 - _cell(failure.node) if failure and _cell(failure.node) else 0
+    age = len(notebook.typed) - 1 - _cell(failure.node) if failure and _cell(failure.node) else 0
     found = [(standing[-1].time, failure)] if failure and age <= _RECENT_CELLS else []
     if first := nans.of_first(inquiry, inquiry.births):
         found.append((first[1], report_of(first[0], inquiry)))
@@ -44,12 +46,14 @@ def whatever_is_wrong(inquiry: Inquiry, failures: Sequence[Failed], replay: Inci
         return latest
     since = _cell(latest.node) if latest else -1
     findings = (
-        mistakes.find(inquiry)
+        checks.find(inquiry)
         if any(_cell(n) > since for n in inquiry.program.nodes[-1:])
-        else mistakes.Findings()
+        else checks.Findings()
     )
-    if stories := [story for story in findings.stories if _cell(story.node) > since]:
-        return _noting_failures(report_of(_with_others(stories), inquiry), standing)
+    if explanations := [
+        explanation for explanation in findings.explanations if _cell(explanation.node) > since
+    ]:
+        return _noting_failures(report_of(_with_others(explanations), inquiry), standing)
     if latest is not None:
         return _noting_failures(latest, standing[:-1])
     if failure is not None:
@@ -62,7 +66,7 @@ def whatever_is_wrong(inquiry: Inquiry, failures: Sequence[Failed], replay: Inci
     return _all_clear(findings)
 
 
-def _all_clear(findings: mistakes.Findings) -> Report:
+def _all_clear(findings: checks.Findings) -> Report:
     return Report("\n".join([_ALL_CLEAR, *findings.all_clear()]))
 
 
@@ -99,31 +103,37 @@ def about_graph(inquiry: Inquiry, trial: Callable[[Observer], tuple[Trace, Excep
     seen = History(inquiry.program, trace)
     if first := nans.of_first(seen, seen.births):
         return _from_replay(first[0], seen)
-    findings = mistakes.find(inquiry)
+    findings = checks.find(inquiry)
     if skipped or stop:
         reason = skipped or f"it stopped: {str(stop).splitlines()[0].rstrip('.')}"
         findings.unchecked.insert(0, f"a trial of the graph, because {reason}")
-    return report_of(_with_others(findings.stories), inquiry) if findings.stories else _all_clear(findings)
+    return (
+        report_of(_with_others(findings.explanations), inquiry)
+        if findings.explanations
+        else _all_clear(findings)
+    )
 
 
 def about_training(inquiry: Inquiry) -> Report:
-    if not inquiry.courses:
+    if not inquiry.trainings:
         return Report(health.NO_TRAINING)
-    findings = mistakes.find(inquiry)
-    run = inquiry.courses[0].site.run
+    findings = checks.find(inquiry)
+    run = inquiry.trainings[0].site.run
     if first := nans.of_first(inquiry, [node for node in inquiry.births if node.site.run is run]):
-        findings.stories.insert(0, first[0])
-    return health.report(inquiry.courses, findings)
+        findings.explanations.insert(0, first[0])
+    return health.report(inquiry.trainings, findings)
 
 
 def _cell(node: Node | None) -> int:
     return (node and node.site.run.cell) or 0
 
 
-def _with_others(stories: list[Story]) -> Story:
-    first, *others = stories
+def _with_others(explanations: list[Explanation]) -> Explanation:
+    first, *others = explanations
     also = [
-        f"Also: {story.mark}, at {story.node.source}." for story in others[:_OTHER_MISTAKES] if story.node
+        f"Also: {explanation.mark}, at {explanation.node.source}."
+        for explanation in others[:_OTHER_MISTAKES]
+        if explanation.node
     ]
     if more := len(others) - len(also):
         also[-1] += f" `%graph` marks {more} more."
@@ -141,14 +151,16 @@ def of_replay(incident: Incident) -> Report | None:
         advice = (
             "Finding it would run this function of yours an extra time. Run the step with `%immediate_on`."
         )
-        story = Story("A replay made a NaN or an infinity, but cannot say where", opaque, closing=[advice])
-        return report_of(story, history)
+        explanation = Explanation(
+            "A replay made a NaN or an infinity, but cannot say where", opaque, closing=[advice]
+        )
+        return report_of(explanation, history)
     return None
 
 
-def _from_replay(story: Story, history: History) -> Report:
-    story.headline = f"In a replay, {story.headline}"
-    return report_of(story, history)
+def _from_replay(explanation: Explanation, history: History) -> Report:
+    explanation.headline = f"In a replay, {explanation.headline}"
+    return report_of(explanation, history)
 
 
 def about_name(
@@ -179,13 +191,15 @@ def about_inner_gradient(history: History, value: Value, address: str, gradient:
     births = [node for node in history.births if history.trace.gradient_trouble(node)]
     if measure(gradient) and (first := nans.of_first(history, births)):
         return report_of(first[0], history)
-    return report_of(origins.of_inner_gradient(history, value, address, gradient), history, blames=False)
+    return report_of(
+        healthy_values.of_inner_gradient(history, value, address, gradient), history, blames=False
+    )
 
 
 def about_value(history: Inquiry, value: Value) -> Report:
     births = history.births
-    if trouble_of(history, value) and (story := nans.of_value(history, value)):
-        return report_of(story, history)
+    if trouble_of(history, value) and (explanation := nans.of_value(history, value)):
+        return report_of(explanation, history)
     behind = {history.program.producer.get(earlier) for earlier in history.upstream([value])}
     # A finite loss can still have spoiled the gradients.
     if first := nans.of_first(
@@ -194,13 +208,15 @@ def about_value(history: Inquiry, value: Value) -> Report:
         return report_of(first[0], history)
     sites = {node.site for node in behind if node}
     # What is wrong with a training is wrong with its loss.
-    for course in history.courses:
-        if course.passes and course.loss.site is value.site:
-            sites.update(node.site for node in (course.backward, course.update) if node)
-    stories = mistakes.find(history).stories
-    if stories := [story for story in stories if story.node and story.node.site in sites]:
-        return report_of(_with_others(stories), history)
-    return report_of(origins.of_value(history, value), history, blames=False)
+    for training in history.trainings:
+        if training.passes and training.loss.site is value.site:
+            sites.update(node.site for node in (training.backward, training.update) if node)
+    explanations = checks.find(history).explanations
+    if explanations := [
+        explanation for explanation in explanations if explanation.node and explanation.node.site in sites
+    ]:
+        return report_of(_with_others(explanations), history)
+    return report_of(healthy_values.of_value(history, value), history, blames=False)
 
 
 def _in_replay(recorded: History, incident: Incident, name: str, known: Value | None) -> Report | None:
@@ -213,8 +229,8 @@ def _in_replay(recorded: History, incident: Incident, name: str, known: Value | 
     history = History(incident.program, incident.trace)
     if name.endswith(".grad") or not history.births:
         return of_replay(incident)
-    story = nans.of_value(history, value) if history.trace.trouble(value) else None
-    return _from_replay(story, history) if story else None
+    explanation = nans.of_value(history, value) if history.trace.trouble(value) else None
+    return _from_replay(explanation, history) if explanation else None
 
 
 def about_gradient(history: History, value: Value) -> Report:
@@ -225,8 +241,8 @@ def about_gradient(history: History, value: Value) -> Report:
         gradient = Recorded().own_gradient(value)
         exists = gradient is not None
     if not exists:
-        return report_of(gradients.missing_gradient(history, value), history)
+        return report_of(missing_gradients.missing_gradient(history, value), history)
     if measure(gradient):
         return report_of(nans.of_gradient(history, value), history)
-    story, wrong = origins.of_gradient(history, value, gradient)
-    return report_of(story, history, blames=wrong)
+    explanation, wrong = healthy_values.of_gradient(history, value, gradient)
+    return report_of(explanation, history, blames=wrong)

@@ -6,15 +6,15 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from nbkit.explain.clues import block_clues
+from nbkit.explain.explanation import Explanation
 from nbkit.explain.history import History, title
-from nbkit.explain.story import Story
-from nbkit.explain.unrecorded import block_clues
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import Family, arguments, facts, is_a, plain
 from nbkit.graph.origin import Scope, Site
 
 
-def find(history: History) -> Iterator[Story]:
+def find(history: History) -> Iterator[Explanation]:
     # For each call of a model, its ops that have a training switch.
     calls: dict[Scope, list[Node]] = defaultdict(list)
     for node in history.program.nodes:
@@ -85,7 +85,7 @@ def _is_forgotten(history: History, call: Scope, first: Node) -> bool:
     return False
 
 
-def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Story:
+def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Explanation:
     model = call.module.path
     effects = []
     if drops := next((node for node in active if node.random), None):
@@ -94,7 +94,7 @@ def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Story:
         )
     if norm := next((node for node in active if not node.random), None):
         effects.append(f"{title(norm)} uses this batch's statistics, and learns from them.")
-    return Story(
+    return Explanation(
         f"Likely mistake: `{model}` is evaluated in training mode",
         score,
         clues=block_clues(call.site, "this switches off gradients, but not training mode")
@@ -108,7 +108,7 @@ def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Story:
     )
 
 
-def _ignores_eval(node: Node) -> Story | None:
+def _ignores_eval(node: Node) -> Explanation | None:
     assert node.scope is not None
     if not node.random:
         return None
@@ -131,7 +131,7 @@ def _ignores_eval(node: Node) -> Story | None:
         advice = f"This function does not know the model's mode. Pass `dropout_p={share} if self.training else 0.0`."
     else:
         return None
-    return Story(
+    return Explanation(
         f"Likely mistake in {title(node)}: dropout stays on after `eval()`",
         node,
         closing=[

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbkit.explain.failures.case import made_here
+from nbkit.explain.clues import made_here
+from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.history import History
-from nbkit.explain.story import Clue, Story, row_of
 from nbkit.graph.node import Kind, Node, Value, dtype_text
 from nbkit.graph.ops import Family, arguments, is_a, plain
 from nbkit.graph.structure import leaves
@@ -74,24 +74,24 @@ def _leaves_torch(history: History, node: Node) -> bool:
     return reads and any(value.requires_grad for value in node.outputs)
 
 
-def missing_gradient(history: History, value: Value) -> Story:
+def missing_gradient(history: History, value: Value) -> Explanation:
     """Why `value.grad` is None."""
     name = history.code(value)
     maker = history.maker(value)
     passes = [node for node in history.program.nodes if node.op == "backward" and not node.error]
 
-    def story(reason: str, node: Node | None, advice: str, clues: Sequence[Clue] = ()) -> Story:
+    def explanation(reason: str, node: Node | None, advice: str, clues: Sequence[Clue] = ()) -> Explanation:
         headline = f"`{history.name(value)}.grad` is None: {reason}"
         node = node or history.program.producer.get(value)
-        return Story(headline, node, [row_of(history, value)], clues, [advice])
+        return Explanation(headline, node, [row_of(history, value)], clues, [advice])
 
     if not value.requires_grad:
         if maker and any(operand.requires_grad for operand in maker.inputs):
             note, advice = cut_by(maker, value)
-            return story(note, maker, advice)
+            return explanation(note, maker, advice)
         advice = "Make it with `requires_grad=True`, or call `.requires_grad_()` before it is used."
         clues = [clue for clue in untracked(history, value) if clue.site is not value.site]
-        return story(f"{name} does not require a gradient", None, advice, clues)
+        return explanation(f"{name} does not require a gradient", None, advice, clues)
     touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
     filled = [node for node in touched if node.kind is Kind.BACKWARD]
     if maker is not None and not filled:
@@ -100,18 +100,22 @@ def missing_gradient(history: History, value: Value) -> Story:
             "first, then call `.requires_grad_()`, and update it in place. To look at its gradient, "
             "call `.retain_grad()`."
         )
-        return story(f"{name} is the result of {maker.op}, not a leaf", maker, advice)
+        return explanation(f"{name} is the result of {maker.op}, not a leaf", maker, advice)
     if filled and touched[-1].resets and filled[-1] is (passes or filled)[-1]:
         clue = Clue(filled[-1].site, "this had filled it in")
-        return story(
+        return explanation(
             "it was cleared after the last backward pass", touched[-1], "Look at it before that line.", [clue]
         )
     if not passes:
-        return story("no backward pass has been recorded", None, "Call `.backward()` on the loss first.")
+        return explanation(
+            "no backward pass has been recorded", None, "Call `.backward()` on the loss first."
+        )
     if value in reached_by(history, passes[-1]):
-        return story("it was cleared while nothing was recorded", passes[-1], "Run the backward pass again.")
+        return explanation(
+            "it was cleared while nothing was recorded", passes[-1], "Run the backward pass again."
+        )
     clues, advice = not_reached(history, value, passes[-1])
-    return story(f"the backward pass did not reach {name}", passes[-1], advice, clues)
+    return explanation(f"the backward pass did not reach {name}", passes[-1], advice, clues)
 
 
 def not_reached(history: History, value: Value, backward: Node) -> tuple[list[Clue], str]:

@@ -8,9 +8,9 @@ from itertools import islice
 
 import torch
 
+from nbkit.explain.clues import number_clues
+from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.history import History
-from nbkit.explain.story import Clue, Story, row_of
-from nbkit.explain.unrecorded import number_clues
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import Role, facts, plain
 from nbkit.graph.origin import Site
@@ -32,7 +32,7 @@ class _Gradient(Enum):
     WIPED = auto()  # cleared before anything used it
 
 
-def find(history: History) -> Iterator[Story]:
+def find(history: History) -> Iterator[Explanation]:
     yield from _stale_gradients(history)
     yield from _thrown_away(history)
     yield from _never_stepped(history)
@@ -64,7 +64,7 @@ def _clears(node: Node) -> bool:
     return node.resets or node.opaque or decays or plain(node) in _OVERWRITES
 
 
-def _stale_gradients(history: History) -> list[Story]:
+def _stale_gradients(history: History) -> list[Explanation]:
     """Follow each gradient through the backward passes, updates and clearings."""
     ledger = _Ledger()
     for node in history.program.nodes:
@@ -73,16 +73,16 @@ def _stale_gradients(history: History) -> list[Story]:
         elif node.writes and not node.error:
             ledger.note_gradients(node)
             ledger.note_update(node)
-    if not ledger.stories and any(node.op == "placeholder" for node in history.program.nodes):
+    if not ledger.explanations and any(node.op == "placeholder" for node in history.program.nodes):
         ledger.note_next_run()
-    return list(ledger.stories.values())
+    return list(ledger.explanations.values())
 
 
 class _Ledger:
     """What has become of the gradient of each memory."""
 
     def __init__(self) -> None:
-        self.stories: dict[Site, Story] = {}
+        self.explanations: dict[Site, Explanation] = {}
         # The memories whose gradient some code has taken in hand since the last backward pass.
         self.read: set[int] = set()
         self._states: dict[int, _Gradient] = {}
@@ -135,14 +135,14 @@ class _Ledger:
     def _enter(self, memory: int, state: _Gradient, node: Node) -> None:
         self._states[memory], self._last[memory, state] = state, node
 
-    def _report(self, story: Story) -> None:
-        assert story.node is not None
-        self.stories.setdefault(story.node.site, story)
+    def _report(self, explanation: Explanation) -> None:
+        assert explanation.node is not None
+        self.explanations.setdefault(explanation.node.site, explanation)
 
 
-def _piled(backward: Node, update: Node, note: str) -> Story:
+def _piled(backward: Node, update: Node, note: str) -> Explanation:
     how = "Call `zero_grad()` on the optimizer" if is_step(update) else "Clear each one with `.grad = None`"
-    return Story(
+    return Explanation(
         "Likely mistake: gradients pile up from step to step, because nothing clears them",
         backward,
         clues=[Clue(update.site, note)],
@@ -151,8 +151,8 @@ def _piled(backward: Node, update: Node, note: str) -> Story:
     )
 
 
-def _wiped(clearing: Node, backward: Node, step: Node) -> Story:
-    return Story(
+def _wiped(clearing: Node, backward: Node, step: Node) -> Explanation:
+    return Explanation(
         "Likely mistake: the gradients are cleared before the optimizer has used them",
         clearing,
         clues=[
@@ -164,7 +164,7 @@ def _wiped(clearing: Node, backward: Node, step: Node) -> Story:
     )
 
 
-def _thrown_away(history: History) -> Iterator[Story]:
+def _thrown_away(history: History) -> Iterator[Explanation]:
     """`p = p - rate * p.grad` in a loop over the weights makes tensors that nothing uses."""
     written = {memory for node in history.program.nodes if node.repeat for memory in node.writes}
     last = {node.site: node for node in history.program.nodes if facts(node).symbol in ("-", "+")}
@@ -180,7 +180,7 @@ def _thrown_away(history: History) -> Iterator[Story]:
             and any(v.memory == -weight.memory for v in steps)
         ):
             name = node.name or "p"
-            yield Story(
+            yield Explanation(
                 "Likely mistake: the update makes a new tensor, and the weights never change",
                 node,
                 [row_of(history, weight)],
@@ -194,7 +194,7 @@ def _thrown_away(history: History) -> Iterator[Story]:
             )
 
 
-def _never_stepped(history: History) -> Iterator[Story]:
+def _never_stepped(history: History) -> Iterator[Explanation]:
     """A loop of backward passes, with an optimizer for just those weights that has never been asked."""
     nodes = history.program.nodes
     backward = next((node for node in reversed(nodes) if node.kind is Kind.BACKWARD), None)
@@ -214,7 +214,7 @@ def _never_stepped(history: History) -> Iterator[Story]:
         if isinstance(optimizer, torch.optim.Optimizer) and not optimizer.state:
             held = {id(p) for group in optimizer.param_groups for p in group["params"]}
             if weights <= held and not any(optimizer_of(node) is optimizer for node in nodes):
-                yield Story(
+                yield Explanation(
                     "Likely mistake: the gradients are computed, but nothing updates the weights",
                     backward,
                     clues=[Clue(site, "this optimizer never takes a step")],
