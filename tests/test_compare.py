@@ -41,8 +41,22 @@ def test_an_all_clear_says_what_was_checked(mode):
     assert report.node is None
     assert said(report) == (
         "`b` agrees with `a` exactly Checked: 1 result, and the gradients of 6 weights and inputs. "
-        "Of 4 values that `b` computes, 4 are also in `a`. Not checked: other inputs."
+        "Of 4 values that `b` computes, `a` has 4 too. Not checked: other inputs."
     )
+
+
+def test_a_slip_late_in_a_rewrite_is_within_the_ops_that_the_report_names():
+    def distances(x, y):
+        return (x[:, None] - y).square().sum(2)
+
+    def expanded(x, y):
+        products = x @ y.T
+        total = x.square().sum(1, keepdim=True) + y.square().sum(1) + 2 * products
+        return total
+
+    report = compare(distances, expanded, torch.randn(5, 4), torch.randn(6, 4))
+    assert line(report) == "products = x @ y.T"
+    assert "the mistake is in one of the ops from here to `total` (add)" in said(report)
 
 
 @pytest.mark.parametrize("eps", [1e-2, 1e-6])

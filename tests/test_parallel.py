@@ -129,6 +129,15 @@ def test_a_failure_comes_back_with_its_line_its_rank_and_the_state_of_the_model(
     assert_close(nb["model"].state_dict(), before)
 
 
+def test_a_guard_that_a_worker_went_past_is_quoted_in_the_notebook(nb):
+    nb(LINEAR + "x, y = torch.ones(2, 4), torch.tensor([0, 1])")
+    nb(f"%immediate_on\nloss = F.cross_entropy(model(x) / x.max().item(), y)\n{UPDATE}\n%mode off")
+    batches = [{"x": x, "y": y} for x, y in pairs(2)]
+    with pytest.warns(UserWarning, match=r"went past these lines.*\n.*x.max\(\).item\(\)") as caught:
+        nbkit.get_graph().fit(batches, workers=2, assume=True)
+    assert len(caught) == 1
+
+
 def test_why_explains_a_nan_that_one_worker_made(nb):
     step, batches = deferred_step(nb, "F.cross_entropy(model(x.sqrt()), y)"), pairs(6)
     batches = [(x.abs() * (-1 if number == 3 else 1), y) for number, (x, y) in enumerate(batches)]

@@ -100,5 +100,8 @@ def _together(
         report = error.report
         raise
     finally:
+        stepper.assumed.warn(stacklevel=5)
         report = report or (leader.spoiled and leader.spoiled[1]) or None
-        workspaces.current()._incidents.replay = report and Incident(stepper.program, Trace(), report)
+        workspaces.current()._incidents.replay = (
+            Incident(stepper.program, Trace(), report) if report else None
+        )

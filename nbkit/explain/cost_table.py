@@ -22,6 +22,8 @@ from nbkit.replay.costing import Measurement
 _ROWS = 15
 _NAME_WIDTH, _BAR_WIDTH, _TEXT_WIDTH = 56, 10, 120
 _NAMED_OPS, _NAMED_HOLDERS = 10, 3
+# In a narrow column the code of a line matters more than the name of its function.
+_FUNCTION = re.compile(r"(?<=\d), in \S+:")
 _CHECKPOINT = os.path.join("torch", "utils", "checkpoint.py")
 
 
@@ -95,8 +97,8 @@ class CostTable:
     def _headline(self) -> str:
         total = self.total
         time = "not run" if total.seconds is None else seconds_text(total.seconds)
-        flops = f"{flops_text(total.flops)}{'' if total.flops >= 1000 else ' '}FLOPs"
-        return f"Cost by {self.by}: {time}, {flops}, {bytes_text(self.peak_bytes)} at the peak"
+        flops = f"{flops_text(total.flops)}{'' if total.flops >= 1000 else ' '}FLOPs, " if total.flops else ""
+        return f"Cost by {self.by}: {time}, {flops}{bytes_text(self.peak_bytes)} at the peak"
 
     def _notes_on(self, measurement: Measurement) -> list[str]:
         nodes = measurement.costs
@@ -147,7 +149,7 @@ class CostTable:
         if not self.rows:
             return "This graph computes nothing, so it costs nothing."
         columns, shown = self._columns(), self._shown()
-        names = [_cut(row.name, _NAME_WIDTH) for row in shown]
+        names = [_cut(_FUNCTION.sub(":", row.name, 1), _NAME_WIDTH) for row in shown]
         width = max(map(len, [self.by, *names]))
         grid = [["ops", *(column.title for column in columns)]]
         grid += [[str(row.calls), *(column.cell(row) for column in columns)] for row in shown]

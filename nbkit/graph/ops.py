@@ -304,19 +304,3 @@ def _name(func: Any) -> tuple[str, bool]:
         return name.strip("_"), False
     # An overload of `torch.ops` is called "add.Tensor".
     return name.partition(".")[0], False
-
-
-# Until their users ask the table.
-
-
-def members(family: Family) -> frozenset[str]:
-    return frozenset(name for name, families in FAMILIES.items() if families & family)
-
-
-RECURRENT, SIZED_BY_DATA = members(Family.RECURRENT), members(Family.SIZED_BY_DATA)
-PRODUCTS, CASTS, FROM_DATA = members(Family.PRODUCT), members(Family.CAST), members(Family.FROM_DATA)
-TRAINING_FLAG = members(Family.DROPOUT) | words("rrelu batch_norm instance_norm multi_head_attention_forward")
-
-
-def argument(args: Any, kwargs: Any, position: int, name: str, default: Any = None) -> Any:
-    return args[position] if position < len(args) else kwargs.get(name, default)

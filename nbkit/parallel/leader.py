@@ -148,7 +148,8 @@ class Leader:
                 raise NodeError(self._report(rank, told))
             case Refused(step, text):
                 raise Refusal(f"{text}\n{self._where(rank, step)}")
-            case Done():
+            case Done(assumed):
+                self.stepper.assumed.lines.update(dict.fromkeys(assumed))
                 self._done.add(rank)
 
     def _await_last_checkpoint(self) -> None:

@@ -73,7 +73,8 @@ class Refused:
 
 @dataclass
 class Done:
-    pass
+    # The lines of the guards that it went past.
+    assumed: list[str]
 
 
 @dataclass

@@ -94,6 +94,7 @@ class Training:
                 self._save_checkpoint(done)
         if left_over := len(self.reader) % size:
             say_left_over(replica.stepper, left_over)
+        replica.stepper.assumed.warn()
         self._finish(done)
 
     def _step(self, batches: list[object], share: float, number: int) -> None:

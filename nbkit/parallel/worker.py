@@ -61,7 +61,7 @@ class Worker:
         else:
             self._report()
             self._checkpoint()
-            self.outbox.send(Done())
+            self.outbox.send(Done(list(self.replica.stepper.assumed.lines)))
         # The notebook ends all workers together, so that none of them takes an exit for a failure.
         self.store.wait(["never"])
 

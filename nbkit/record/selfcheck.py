@@ -60,7 +60,7 @@ def _probes() -> Iterator[_Probe]:
     yield _Probe("`torch.nn.functional`", lambda: F.softmin(one(), 0), op("softmin"))
     yield _Probe("`torch.from_numpy`", lambda: torch.from_numpy(np.ones(1)), _is_constant)
     yield _Probe("`nn.Parameter`", lambda: nn.Parameter(one()), op("parameter"))
-    yield _Probe("`Tensor.set_`", lambda: one().detach().set_(one().detach()), op("set_"))
+    yield _Probe("`Tensor.set_`", lambda: one().detach().set_(one().detach()), op("set_"))  # type: ignore
     yield _Probe("`trunc_normal_`", lambda: nn.init.trunc_normal_(one()), op("trunc_normal_"))
     yield _Probe("removing a hook", lambda: one().register_hook(abs).remove(), op("remove_hook"))
     yield _Probe("`torch.get_rng_state`", lambda: torch.get_rng_state(), op("get_rng_state"))

@@ -43,10 +43,6 @@ class _RecordedPath(Assumed):
     def wants(self, node: Node) -> bool:
         return node.guard is not None and node.guard.what not in SHAPE_GUARDS
 
-    @property
-    def lines(self) -> list[str]:
-        return list(self._lines)
-
 
 def measure(executable: Executable, tensors: Sequence[torch.Tensor], timed: bool = True) -> Measurement:
     # This trial is the warm-up too.
@@ -54,7 +50,7 @@ def measure(executable: Executable, tensors: Sequence[torch.Tensor], timed: bool
     executable.trial(tensors, path, meter)
     costs = {node: meter.costs[node] for node in executable.nodes if _is_charged(executable.program, node)}
     rounds = _time(executable, tensors, costs) if timed else 0
-    return Measurement(costs, meter.ledger.peak(), _uncounted(meter, costs), rounds, path.lines)
+    return Measurement(costs, meter.ledger.peak(), _uncounted(meter, costs), rounds, list(path.lines))
 
 
 def predict(program: Program, fed: Mapping[Value, torch.Tensor], fetched: Sequence[Value]) -> Measurement:

@@ -59,7 +59,7 @@ class Assumed(Observer):
     selection = "guards"
 
     def __init__(self) -> None:
-        self._lines: dict[str, None] = {}
+        self.lines: dict[str, None] = {}
 
     def wants(self, node: Node) -> bool:
         return node.guard is not None
@@ -67,12 +67,12 @@ class Assumed(Observer):
     def after(self, node: Node, result: Any) -> Any:
         assert node.guard is not None
         if not same(result, node.guard.expected):
-            self._lines[node.site.quote()] = None
+            self.lines[node.site.quote()] = None
         return node.guard.expected
 
     def warn(self, stacklevel: int = 3) -> None:
-        if self._lines:
-            quoted = "".join(f"\n  {line}" for line in self._lines)
+        if self.lines:
+            quoted = "".join(f"\n  {line}" for line in self.lines)
             warnings.warn(
                 f"The replay went past these lines, where Python would now read something else:{quoted}\n"
                 "Its results are those of the recorded numbers and branches.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from nbkit.explain.comparison.pairing import Pairing, other_arguments
 from nbkit.graph.ops import Family, is_a, plain
@@ -38,6 +39,13 @@ def behind(last: Seen, stops: Callable[[Seen], bool] = lambda seen: False) -> li
             found.add(seen)
             todo += seen.sources
     return sorted(found, key=lambda seen: seen.position)
+
+
+def unaligned_after(pairing: Pairing, departure: Departure) -> list[Seen]:
+    """The rest of a rewrite. No value in it can be checked, so any of its ops may be the wrong one."""
+    later = (seen for seen in departure.our_strays if seen.position > departure.ours.position)
+    computed = (seen for seen in later if not seen.is_given and _computes(seen))
+    return list(takewhile(lambda seen: not _lines_up(pairing, seen), computed))
 
 
 def _behind(pairing: Pairing, their_result: Seen, our_result: Seen) -> Departure:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from nbkit.draw.chart import line_chart, sparkline
-from nbkit.explain.comparison.departure import Departure, behind
+from nbkit.explain.comparison.departure import Departure, behind, unaligned_after
 from nbkit.explain.comparison.gradients import GradientDeparture
 from nbkit.explain.comparison.pairing import tolerance
 from nbkit.explain.comparison.reasons import (
@@ -132,6 +132,11 @@ def _values_part(trials: Trials, departure: Departure) -> _Finding:
     ours, theirs, pairing = departure.ours, departure.theirs, trials.pairing
     found = reasons(trials, departure)
     paragraphs = [reason.sentence for reason in found[:_REASONS]]
+    if found[0].kind == ANOTHER_OP and (later := unaligned_after(pairing, departure)):
+        paragraphs[-1] += (
+            f" If that is on purpose, the mistake is in one of the ops from here to {title(later[-1].node)}, "
+            f"at {later[-1].node.source}: they line up with none of `{trials.a.label}`."
+        )
     sizes = []
     pair = pairing.pairs.get(ours)
     if pair is not None and pair.theirs is theirs and not ours.is_given and 0 < pair.error < math.inf:
@@ -149,6 +154,8 @@ def _values_part(trials: Trials, departure: Departure) -> _Finding:
     if agreed:
         last = max(agreed, key=lambda seen: seen.position)
         name = name_of(trials.b, last)
+        if last.value.name is not None and last.value.name == ours.node.name:
+            name = f"the earlier {name}"
         where = "" if last.is_given else f", from {last.node.source}"
         if not last.is_given and has_named_layer(last.node) and str(last.node.module) not in name:
             where += f", inside `{last.node.module}`"
@@ -236,7 +243,7 @@ def _all_clear(trials: Trials) -> _Finding:
         paragraphs.append(f"`{a}` rounds to {dtype_text(dtypes[0])}, and `{b}` to {dtype_text(dtypes[1])}.")
     paragraphs += [
         f"Checked: {', and '.join(checked)}. Of {_counted(len(computed), 'value')} that `{b}` computes, "
-        f"{sum(map(pairing.agrees, computed))} are also in `{a}`.",
+        f"`{a}` has {sum(map(pairing.agrees, computed))} too.",
         f"Not checked: {unchecked}.",
     ]
     return _with_errors(trials, _Finding(f"`{b}` agrees with `{a}` {how}", paragraphs))
