@@ -26,6 +26,7 @@ from nbkit.record import modes
 from nbkit.record.recorder import active
 from nbkit.replay.executable import Executable
 from nbkit.replay.guards import Assumed
+from nbkit.replay.lean import Lean
 from nbkit.replay.replayer import Replayer
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Graph:
     # For a loaded graph that ends in a failure: the replayer that runs into it again.
     _failing: Replayer | None = None
 
-    def __init__(self, program: Program, trace: Trace, kind: type[Executable] = Executable) -> None:
+    def __init__(self, program: Program, trace: Trace, kind: type[Executable] = Lean) -> None:
         # The trace is what the recorder saw.
         self._program, self._trace = program, trace
         self._replayer = Replayer(program, kind)

@@ -65,7 +65,7 @@ def record_one_call(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) 
             rename(value, name := value.name or ("output" if len(outputs) == 1 else f"output_{index}"))
             names[f"output_{index}" if names.get(name) in outputs[:index] else name] = value
         recording.tracker.names = names
-        program = recording.program(also=values)
+        program = recording.program(also=values, traced=True)
         return program.but(signature=replace_deep((arguments, template), Value, program.own)), recording.trace
 
 

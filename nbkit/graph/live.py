@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Literal
 
 import torch
@@ -26,7 +26,7 @@ class Live:
     # Made by the recorded code from Python data, so that each replay starts from a copy.
     constant = False
     # The values that a loader or a file may have made it from, out of the recorder's sight.
-    behind: tuple[Tracked, ...] = ()
+    behind: Container[Tracked] = ()
     # Still a graph-mode tensor: its startup has not run.
     pending = False
     # Its version when that startup had run.

@@ -13,6 +13,7 @@ from nbkit.graph import primitives
 from nbkit.graph.depend import dependencies, is_view
 from nbkit.graph.live import Live
 from nbkit.graph.node import Kind, Node, Value, input_node, lost_node
+from nbkit.graph.origin import Site
 from nbkit.graph.program import Program
 
 NEVER = math.inf
@@ -151,12 +152,21 @@ class Past:
         if tensor is not None:
             return holding(value, tensor)
         updates = (at for positions in self._updates.values() for at in positions if at < used)
+        update = self.program.nodes[max(updates)]
+        where = f"the update at {update.source}" if update.stack else "an update that was not recorded"
         return lost_node(
             value,
             value.site,
-            f"it was computed before the update at {self.program.nodes[max(updates)].source}, which a pruned "
+            f"it was computed before {where}, which a pruned "
             "graph leaves out, and what it held then is gone. Feed it, or replay the whole graph",
         )
+
+
+def change_mark(state: tuple[Value, ...], site: Site) -> Node:
+    """A node that does nothing, and says that something outside the program changed this state here."""
+    node = Node("changed", primitives.nothing, (), {}, None, site)
+    node.kind, node.touches, node.quiet = Kind.SETTING, state, True
+    return node
 
 
 def holding(value: Value, tensor: torch.Tensor) -> Node:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from enum import Flag, auto
 
 from nbkit.graph.depend import dependencies
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, is_a
 from nbkit.graph.past import Past
@@ -28,7 +30,7 @@ def prune(program: Program, targets: Sequence[Value]) -> Program:
     nodes = [node for node in nodes if node.op != "past"]
     made = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     alone = [source_of(v, sources.get(v) or program.producer.get(v)) for v in targets if v not in made]
-    complete = with_inputs([*nodes, *alone], program.producer | sources) if sources else [*nodes, *alone]
+    complete = _with_origins(with_inputs([*nodes, *alone], program.producer | sources), program)
     pruned = program.keeping(complete, targets=tuple(targets), signature=None, incomplete=None)
     used = {value for node in shown for value in (*node.inputs, *node.outputs)}.union(targets)
     silent = set(nodes).difference(shown)
@@ -37,6 +39,28 @@ def prune(program: Program, targets: Sequence[Value]) -> Program:
         silent=frozenset(silent | program.silent.intersection(nodes)),
         names={name: value for name, value in pruned.names.items() if value in used},
     )
+
+
+def _with_origins(nodes: Sequence[Node], whole: Program) -> list[Node]:
+    """An input may stem from values that are pruned away. It must still refuse a feed of what those came from."""
+    kept = {value.tracked for node in nodes for value in node.outputs}
+    origins: dict[int, tuple[Tracked, ...]] = {}
+    found = []
+    for node in nodes:
+        if (live := node.live) is not None and live.behind:
+            if id(live.behind) not in origins:
+                values = [value for value in whole.producer if value.tracked in live.behind]
+                made = (
+                    value
+                    for earlier in dependencies(whole.nodes, values, state=whole.state)
+                    for value in earlier.outputs
+                )
+                origins[id(live.behind)] = tuple(value.tracked for value in made if value.tracked in kept)
+            if not all(origin in live.behind for origin in origins[id(live.behind)]):
+                node = node.copy(live=copy.copy(live))
+                node.live.behind = origins[id(live.behind)]  # type: ignore[union-attr]
+        found.append(node)
+    return found
 
 
 class _From(Flag):

@@ -7,14 +7,15 @@ from collections.abc import Collection, Sequence
 from nbkit.graph.depend import dependencies, is_view
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Kind, Node, Value
+from nbkit.graph.origin import Site
 from nbkit.graph.program import Program, source_of, with_inputs
 
 
-def find_state(nodes: Sequence[Node]) -> frozenset[int]:
+def find_state(nodes: Sequence[Node], traced: bool = False) -> frozenset[int]:
     """The memories of parameters, buffers and leaves that require grad.
 
     A leaf made from other data, as in `x.detach().requires_grad_()`, is part of a computation and
-    has to follow that data. It is state only if it is trained.
+    has to follow that data. It is state only if it is trained, and not made anew by each pass.
     """
     trained = _trained(nodes)
     state: set[int] = set()
@@ -40,7 +41,35 @@ def find_state(nodes: Sequence[Node]) -> frozenset[int]:
                     value.memory in trained or not (live.role == "input" or follows_data)
                 ):
                     state.add(value.memory)
-    return frozenset(state)
+    return frozenset(state - _made_anew(nodes, trained, traced))
+
+
+def _made_anew(nodes: Sequence[Node], trained: Collection[int], traced: bool) -> set[int]:
+    """The leaves that belong to one pass, like the perturbation of an attack.
+
+    A loop makes one again after a backward pass, or a traced call starts one from fixed numbers and
+    updates it. An optimizer cannot be given a new tensor, so what it holds stays state.
+    """
+    anew: set[int] = set()
+    held: set[int] = set()
+    drawn: set[int] = set()
+    latest: dict[Site, tuple[int, int]] = {}
+    passes = 0
+    for node in nodes:
+        passes += node.kind is Kind.BACKWARD
+        if node.kind is Kind.UPDATE and node.touches:
+            held.update(value.memory for value in node.touches)
+        if traced and not passes and (node.random or any(value.memory in drawn for value in node.inputs)):
+            drawn.update(value.memory for value in node.outputs)
+        for value in node.outputs if node.kind is Kind.OP else ():
+            if value.live is not None and value.live.created and value.live.role == "leaf":
+                earlier, then = latest.get(node.site, (0, passes))
+                latest[node.site] = value.memory, passes
+                if then < passes:
+                    anew.update((earlier, value.memory))
+                elif traced and value.memory in trained and value.memory not in drawn:
+                    anew.add(value.memory)
+    return anew - held
 
 
 def _trained(nodes: Sequence[Node]) -> set[int]:

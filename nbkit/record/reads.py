@@ -45,6 +45,7 @@ class Reads:
         self.waiting = False
         self._run: Run | None = None
         self._sighted: set[Stretch] = set()
+        self._alive = 0
         self._arrays: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, Place]] = {}
 
     def guard(
@@ -119,6 +120,15 @@ class Reads:
             self.watch_array(args[0], place)
         return result
 
+    def text(self, op: Op, func: Any, args: Any, text: str, place: Place) -> None:
+        """Text can be parsed again. Printing a tensor that no op has used does not make it an input."""
+        is_number = op.name == "format" and bool(args[1]) and not args[0].shape
+        known = self.recorder.tracker.known(args[0]) is not None
+        if not place.hidden and (is_number or (known and self.recorder.runs)):
+            self.guard(
+                "value", op.name, func, (self.recorder.value_of(args[0], place), *args[1:]), text, place
+            )
+
     def _is_check(self, operands: Any, place: Place) -> bool:
         """A check that graph mode cannot make is taken to pass; the replay makes it."""
         if (
@@ -137,7 +147,10 @@ class Reads:
         value = self.recorder.tracker.known(tensor)
         if value is not None and tensor.nbytes <= _WATCHED_ARRAY:
             self._arrays[value.memory] = (weakref.ref(tensor), tensor.detach().clone(), place)
-            self._arrays = {memory: entry for memory, entry in self._arrays.items() if entry[0]() is not None}
+            # A loop may log an array in each pass, so the dead ones are cleared out only now and then.
+            if len(self._arrays) > 2 * self._alive:
+                self._arrays = {key: entry for key, entry in self._arrays.items() if entry[0]() is not None}
+                self._alive = len(self._arrays)
             self.waiting = True
 
     def written(self, memories: Any) -> None:

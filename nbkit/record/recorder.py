@@ -25,6 +25,7 @@ from nbkit.record.reads import Reads
 from nbkit.record.recording import Recording
 from nbkit.record.sizes.symbols import with_numbers
 from nbkit.record.spy import run_foreign
+from nbkit.record.unseen import catch_up
 from nbkit.source.stack import Place
 
 
@@ -75,7 +76,10 @@ class Recorder(NodeBuilder, TorchFunctionMode):
         if (handler := self._handlers.get(op.role)) is None:
             if op.role is Role.RAW:
                 self.tracker.expose(args[:1])
-            return self.unrecorded(op, func, args, kwargs)
+            result = self.unrecorded(op, func, args, kwargs)
+            if op.role is Role.SHOW:
+                self.reads.text(op, func, args, result, self.recording.stack.place(caller))
+            return result
         place = self.recording.stack.place(caller)
         if place.hidden:
             if "loader" in place.tags:
@@ -96,11 +100,16 @@ class Recorder(NodeBuilder, TorchFunctionMode):
 
     def enter(self) -> None:
         """Called each time the recorder starts to see ops: at the start of a cell, say."""
+        if mark := self.tracker.updates.enter(self.recording.stack.run):
+            self.recording.append(mark)
 
     def leave(self, for_good: bool) -> None:
         """Called each time it stops; `for_good` if the mode is changing."""
         self.reads.check_arrays()
         self.recording.watch.check()
+        self.tracker.updates.leave()
+        if for_good:
+            catch_up(self.tracker.table.values(), self.tracker.written)
 
     def place(self) -> Place:
         """The place of a call that reached a patch."""

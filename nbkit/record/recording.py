@@ -165,11 +165,12 @@ class Recording:
         also: Collection[Value] = (),
         repeated: bool = False,
         passing: Collection[int] = (),
+        traced: bool = False,
     ) -> Program:
         self.watch.check()
         nodes = self.followed()
         return self._as_named_now(
-            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing),
+            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing, traced),
             seal=True,
         )
 

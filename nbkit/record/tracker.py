@@ -16,10 +16,9 @@ from nbkit.graph.origin import ModuleInfo, Site
 from nbkit.observe.budget import Budget
 from nbkit.record import naming
 from nbkit.record.holders import size_of
+from nbkit.record.unseen import Exposed, Updates
 from nbkit.source import syntax
 from nbkit.source.stack import Place
-
-_EXPOSED = 32
 
 
 def new_value(tensor: torch.Tensor, site: Site) -> Value:
@@ -57,16 +56,17 @@ class Tracker:
         # The tensors that variables held when the recorder last set to work.
         self._older: set[int] = set()
         # Since then, the values that a loader or a pickler read, and may hand back as new tensors.
-        self._exposed: dict[Value, None] = {}
+        self._exposed = Exposed()
+        self.updates = Updates()
 
     def begin(self, spaces: list[Mapping[str, Any]]) -> None:
         self._older = {id(item) for space in spaces for item in list(space.values())}
-        self._exposed.clear()
+        self._exposed = Exposed()
 
     def expose(self, tensors: Any) -> None:
         for tensor in tensors:
-            if (value := self.known(tensor)) is not None and len(self._exposed) < _EXPOSED:
-                self._exposed[value] = None
+            if (value := self.known(tensor)) is not None:
+                self._exposed.add(value)
 
     def known(self, tensor: Any) -> Value | None:
         value = self.table.get(id(tensor))
@@ -99,7 +99,10 @@ class Tracker:
         if value.tracked.version is not None and (version := compat.version(tensor)) != value.tracked.version:
             if value.live is None and value.memory > 0 and value.memory not in self.written:
                 # Changed while nothing was recorded, so no node makes what it holds now.
-                return self.first_sight(tensor, place, module)
+                now = self.first_sight(tensor, place, module)
+                if now.live is not None:
+                    now.live.behind = (value.tracked,)
+                return now
             value.tracked.version = version
             value.tracked.keep(None)
         return value
@@ -131,7 +134,7 @@ class Tracker:
         elif role == "input" and syntax.built_unseen(place.own, name):
             self.mark_constant(value)
         elif role == "input" and is_new:
-            value.live.behind = tuple(exposed.tracked for exposed in self._exposed)
+            value.live.behind = self._exposed.so_far()
         return value
 
     def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:
@@ -198,6 +201,7 @@ class Tracker:
         value.live = Live(role, tensor)
         self.bind(tensor, value)
         if role != "input":
+            self.updates.watch(value)
             self.state_made += size_of(tensor)
         if role in ("input", "leaf") and not has_no_value(tensor):
             self.budget.hold(size_of(tensor), value.live)

@@ -48,7 +48,7 @@ def _check_not_behind_input(program: Program, nodes: Sequence[Node], given: set[
     behind = {value.tracked: source for value, source in origins.items()}
     for node in handed_out:
         assert node.live is not None
-        if source := next((behind[value] for value in node.live.behind if value in behind), None):
+        if source := next((behind[value] for value in behind if value in node.live.behind), None):
             raise Refusal(
                 f"The input of {node.site.quote()}\nmay have been made from `{source.name}` by a loader, "
                 "a copy, a file or another replay, which this replay cannot follow. "

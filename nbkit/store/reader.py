@@ -91,7 +91,7 @@ class _Reader:
             step=read_step(entry, self.values),
         )
         for behind in entry.entries("behind"):
-            behind.one("source", self.sources).behind += tuple(
+            behind.one("source", self.sources).behind = tuple(
                 v.tracked for v in behind.several("values", self.values)
             )
         _check_order(program)

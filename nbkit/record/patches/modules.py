@@ -174,7 +174,7 @@ def _assigning(original: Any) -> Any:
 def _assign_number(
     recorder: Recorder, place: Place, original: Any, module: Module, name: str, new: float
 ) -> None:
-    old = vars(module).get(name)
+    old = vars(module).get(name, getattr(type(module), name, None))
     original(module, name, new)
     constructing = any(spot.function == "__init__" for spot in place.stretch.spots)
     if recorder.recording.stack.scope and not constructing and isinstance(old, int | float | None):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import builtins
+import dataclasses
 import sys
 from collections.abc import Sequence
 from enum import Flag, auto
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ class Does(Flag):
 
     NOTHING = 0
     SHOWS = auto()  # and does not even use it otherwise
+    RETURNS_NOTHING = auto()
     CHANGES_RECEIVER = auto()
     APPENDS = auto()  # changes its receiver by one more element
     CHANGES_ARGUMENTS = auto()
@@ -43,6 +44,7 @@ _SHOWING = tuple(
         torch.utils.tensorboard tensorboardX wandb mlflow fastprogress livelossplot nbkit"""
     )
 )
+_QUIET = ("logging", "warnings", "torch.utils.tensorboard", "wandb")
 # Packages whose functions leave their arguments alone.
 _PURE = words(
     "builtins math cmath statistics numpy scipy sklearn pandas itertools functools time copy re json"
@@ -64,8 +66,6 @@ _LOOKING = words(
     named_modules get_last_lr"""
 )
 _STATEFUL = (torch.nn.Module, Optimizer, LRScheduler, torch.Generator)
-# These see variables that the text does not name.
-SEES_ALL = (builtins.eval, builtins.exec, builtins.globals, builtins.locals)
 
 
 def package_of(callee: Known) -> str:
@@ -95,7 +95,8 @@ def does(
     if callee is None:
         return _by_method(method, given) if method and receiver is None else _anything(given, True)
     if shows(callee):
-        return Does.SHOWS
+        quiet = callee.get() is print or package_of(callee.owner or callee).startswith(_QUIET)
+        return Does.SHOWS | Does.RETURNS_NOTHING if quiet else Does.SHOWS
     function, owner = callee.get(), callee.owner
     if owner is not None and not owner.is_a(type):
         return _of_method(callee, owner, given)
@@ -105,6 +106,10 @@ def does(
         return Does.CHANGES_STATE if function and issubclass(function, torch.nn.Module) else Does.NOTHING
     if any(function is changing for changing in _CHANGING):
         return Does.CHANGES_ARGUMENTS | _writes(given)
+    if function is exec:
+        return Does.WRITES_TENSORS
+    if package_of(callee).startswith("numpy.random"):
+        return Does.CHANGES_RECEIVER | Does.CHANGES_ARGUMENTS
     package = package_of(callee).partition(".")[0]
     if package in _PURE or function is torch.save:
         return Does.NOTHING
@@ -139,7 +144,8 @@ def _of_method(callee: Known, owner: Known, given: Sequence[Known | None]) -> Do
 def _of_container(name: str) -> Does:
     if any(hasattr(kind, name) for kind in (tuple, frozenset, MappingProxyType)):
         return Does.NOTHING
-    return Does.APPENDS if name == list.append.__name__ else Does.CHANGES_RECEIVER
+    changes = Does.APPENDS if name == "append" else Does.CHANGES_RECEIVER
+    return changes if name.startswith(("pop", "setdefault")) else changes | Does.RETURNS_NOTHING
 
 
 def _of_op(function: object) -> Does:
@@ -159,7 +165,9 @@ def _by_method(name: str, given: Sequence[Known | None]) -> Does:
         found.append(_of_op(getattr(torch.Tensor, name)))
     if name in _LOOKING:
         found.append(Does.NOTHING)
-    return found[0] | found[-1] if found else _anything(given, True)
+    if len(found) > 1:
+        return (found[0] | found[-1]) & ~Does.RETURNS_NOTHING
+    return found[0] if found else _anything(given, True)
 
 
 def _anything(given: Sequence[Known | None], is_object: bool) -> Does:
@@ -172,6 +180,16 @@ def _writes(given: Sequence[Known | None]) -> Does:
     if any(map(may_be_tensor, given)):
         return Does.WRITES_TENSORS
     return Does.CHANGES_STATE if any(item and item.is_a(*_STATEFUL) for item in given) else Does.NOTHING
+
+
+def fields_of(callee: Known | None) -> Sequence[str] | None:
+    """The attributes in which a class keeps its arguments, if that is all that it does with them."""
+    kind = callee.get() if callee and callee.is_a(type) else None
+    if kind is SimpleNamespace:
+        return ()
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
+        return [field.name for field in dataclasses.fields(kind) if field.init and not field.kw_only]
+    return getattr(kind, "_fields", None) if kind and issubclass(kind, tuple) else None
 
 
 def may_be_tensor(item: Known | None) -> bool:

@@ -8,6 +8,8 @@ import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+import torch
+
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.origin import Run
 from nbkit.source.files import Spot, notebook, parsed
@@ -33,11 +35,17 @@ class CallTree:
         self._named: defaultdict[str, list[Definition]] = defaultdict(list)
         # The calls at which a function is handed over to be called, rather than called.
         self.handed: set[tuple[Activation, ast.AST]] = set()
+        # The calls of `eval` and its like, which see variables that the text does not name.
+        self.peeking: list[tuple[Activation, Call]] = []
         sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes}
         for site in dict.fromkeys(site for site, _ in sites):
             if isinstance(site, Place) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)
                 position[0].computes.update([position[1]] if (site, True) in sites else [])
+        # Where numpy was seen to have written into a tensor.
+        self.array_writes = {
+            node.site for node in nodes if node.func is torch.Tensor.copy_ and _is_numpys(node)
+        }
         self.cells = self._in_order(list(dict.fromkeys(site.run for site, _ in sites)))
         self._learn_definitions()
         # The list grows as calls are found.
@@ -141,6 +149,8 @@ class CallTree:
         assert caller.piece is not None
         recorded = {syntax for syntax, children in caller.called_at.items() if children} | caller.ops
         for syntax, call in caller.piece.calls.items():
+            if sees_all(caller.meaning(call.syntax.func), call):
+                self.peeking.append((caller, call))
             if syntax not in recorded:
                 for definition, function in self._callees(caller, call):
                     self._add(caller, syntax, definition, function, call)
@@ -231,9 +241,21 @@ def bound_to(caller: Activation, call: Call, operand: ast.expr, callee: Activati
     return [name] if name in every else [args.kwarg.arg] if args.kwarg else []
 
 
+def sees_all(callee: Known | None, call: Call) -> bool:
+    function = callee and callee.get()
+    return any(function is peek for peek in (eval, exec, globals, locals)) or (
+        function is vars and not call.arguments
+    )
+
+
 def is_magic(call: Call) -> bool:
     """IPython turns `%%time` and its like into a call, with the code in a string."""
     return getattr(call.syntax.func, "attr", None) in ("run_cell_magic", "run_line_magic")
+
+
+def _is_numpys(copy: Node) -> bool:
+    source = copy.inputs[-1]
+    return source.live is not None and source.name is None and source.site is copy.site
 
 
 def _defined(function: Known | None) -> Iterator[tuple[Definition, Known | None]]:

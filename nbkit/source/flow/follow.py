@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import dis
+import io
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from nbkit.graph.node import Guard, Node
@@ -109,6 +111,9 @@ class _Follower(Spread):
         # A cell that asks for a graph has not got to its end.
         running = any(frame.f_code is notebook.runner for frame, _ in traceback.walk_stack(None))
         self._running = tree.cells[-1] if running and tree.cells else None
+        self._peeking: dict[Activation, list[tuple[Activation, Call]]] = {}
+        for caller, call in tree.peeking:
+            self._peeking.setdefault(caller, []).append((caller, call))
         self._reads: dict[tuple[Activation, Spot, str, str | None], Trail] = {}
 
     def start(self, node: Node) -> Trail | None:
@@ -164,7 +169,9 @@ class _Follower(Spread):
                 if activation.is_top and not activation.library and not finished:
                     self.named(name)
                 if isinstance(event, Changed):
-                    self._changed_argument(activation, name, part)
+                    self._changed(activation, name, part)
+                for caller, call in self._peeking.get(activation, ()):
+                    self.go(self._given, caller, call, way=MANY)
                 if not activation.library and activation.owner_of(name) is None:
                     self.go(self._unreadable, way=MANY)
             case Stored(attribute, in_place):
@@ -203,6 +210,8 @@ class _Follower(Spread):
 
     def _unreadable(self) -> None:
         """Code whose source is not to be had may use any global and any attribute."""
+        for caller, call in self.tree.peeking:
+            self.go(self._given, caller, call)
         for activation in self.tree.activations:
             # A dataclass's `__init__` has no source either, and uses only its arguments.
             if (spot := activation.spot) and not (
@@ -249,16 +258,23 @@ class _Follower(Spread):
             return
         item = caller.meaning(operand)
         if part[:1] == (Key.ATTRIBUTE,) and (
-            (item and item.is_a(torch.nn.Module)) or any(child.is_module_call for child in children)
+            (item and item.is_a(torch.nn.Module, ModuleType))
+            or any(child.is_module_call for child in children)
         ):
             # A module's code is on the stacks, where its attributes are followed one by one.
             return
         callee = caller.meaning(call.syntax.func)
         if callee is not None and callee.get() is len and Move.COUNT.apply(part) is None:
             return
+        if operand is not call.receiver and self._kept_apart(caller, call, operand, part):
+            return
         if self._does(caller, call) & Does.SHOWS:
+            for file in (keyword.value for keyword in call.syntax.keywords if keyword.arg == "file"):
+                if file in call.changes and (buffer := caller.meaning(file)) and buffer.is_a(io.StringIO):
+                    self.to(caller, call.changes[file])
             # A progress bar hands out what it wraps.
-            if operand in call.syntax.args[:1] or (operand is call.receiver and not part):
+            wraps = operand in call.syntax.args[:1] or (operand is call.receiver and not part)
+            if wraps and not self._does(caller, call) & Does.RETURNS_NOTHING:
                 self.to(caller, call.given)
                 self.to(caller, call.result)
             return
@@ -266,10 +282,26 @@ class _Follower(Spread):
         if operand is not call.receiver:
             self.go(self._changes, caller, call, operand, part)
 
+    def _kept_apart(self, caller: Activation, call: Call, operand: ast.expr, part: Part) -> bool:
+        """`dict(loss=loss, top=number)` and a dataclass keep each argument under its own name."""
+        callee, syntax = caller.meaning(call.syntax.func), call.syntax
+        name = next((keyword.arg for keyword in syntax.keywords if keyword.value is operand), None)
+        if callee is not None and callee.get() is dict and name:
+            self.to(caller, call.result, Move.STORE.apply(part, name) or WHOLE)
+            return True
+        if callee is None or (fields := callees.fields_of(callee)) is None:
+            return False
+        if operand in syntax.args[: len(fields)] and not any(isinstance(a, ast.Starred) for a in syntax.args):
+            name = fields[syntax.args.index(operand)]
+        if name:
+            self.go(self.attribute, name, callee.get(), part, through(caller), way=through(caller))
+            self.to(caller, call.result, (Key.ATTRIBUTE,))
+        return bool(name)
+
     def _given(self, caller: Activation, call: Call) -> None:
         self.to(caller, call.given)
         self.to(caller, call.felt)
-        if call.syntax not in caller.ops:
+        if call.syntax not in caller.ops and not self._does(caller, call) & Does.RETURNS_NOTHING:
             self.to(caller, call.result)
         for child in caller.called_at.get(call.syntax, ()):
             self.go(self._fed, child)
@@ -279,14 +311,16 @@ class _Follower(Spread):
         does, receiver = self._does(caller, call), caller.meaning(call.receiver)
         if call.syntax in caller.ops:
             return
+        if (callee := caller.meaning(call.syntax.func)) and callee.get() is exec:
+            self.end(self.reach.tensors)
         if does & Does.APPENDS:
             stored = Move.STORE.apply(part, Key.ANY) if given else WHOLE
             self.to(caller, call.changes[call.receiver], stored or WHOLE)
         elif does & Does.CHANGES_RECEIVER and not (caller.library and caller.called_at.get(call.syntax)):
-            callee = caller.meaning(call.syntax.func)
-            # `random.seed` is a method of a generator that its module holds.
-            hidden = receiver and receiver.is_a(ModuleType) and callee and callee.owner
-            if hidden or may_keep(receiver) or does & Does.WRITES_TENSORS:
+            # `random.seed` changes a generator that its module holds.
+            hidden = receiver and receiver.is_a(ModuleType) and "random" in callees.package_of(receiver)
+            written = does & Does.WRITES_TENSORS and receiver and receiver.is_a(torch.Tensor)
+            if hidden or written or may_keep(receiver):
                 self.to(caller, call.changes[call.receiver], WHOLE, through(caller))
         for operand in call.arguments if does & Does.CHANGES_ARGUMENTS and not caller.library else ():
             item = caller.meaning(operand)
@@ -400,10 +434,27 @@ class _Follower(Spread):
                     self.to(caller, call.raised)
                     self.go(self._used, caller, syntax)
 
+    def _changed(self, activation: Activation, name: str, part: Part) -> None:
+        """The object may be the caller's, or one that a callee still has, or an array that a tensor shares."""
+        assert activation.piece is not None
+        self._changed_argument(activation, name, part)
+        for source in () if activation.library else activation.piece.bindings.get(name, ()):
+            for child in activation.called_at.get(source, ()):
+                if not child.library and child.piece is not None and part[:1] != (Key.ATTRIBUTE,):
+                    self.to(child, child.piece.handed_back, part, MANY)
+        if (item := activation.meaning(ast.Name(name))) is None or item.is_a(np.ndarray):
+            self.go(self._in_arrays, way=through(activation))
+
+    def _in_arrays(self) -> None:
+        for site in self.tree.array_writes:
+            self.end(self.reach.sites.setdefault(site, Trail()))
+
     def _changed_argument(self, activation: Activation, name: str, part: Part) -> None:
         if activation.piece is None or name not in activation.piece.parameters or _only_shows(activation):
             return
         for caller, _, call in self._callers(activation):
+            if caller.library and part[:1] == (Key.ATTRIBUTE,):
+                continue
             for operand, change in call.changes.items() if call else ():
                 assert call is not None and activation.definition is not None
                 direct = self._is_direct(caller, call, activation)

@@ -32,6 +32,8 @@ class Piece(Expressions):
         super().__init__()
         self.body = body
         self.parameters = parameters_of(body)
+        # What the caller puts into the object that it was returned.
+        self.handed_back = Point()
         self._loops: list[_Loop] = []
         # What chose each `break`, `continue` and `return` so far, with the loop that it stays within.
         self._jumps: list[tuple[Point, _Loop | None]] = []
@@ -41,6 +43,11 @@ class Piece(Expressions):
             self._value(body.body).to(self.returned)
         else:
             self._block(body.body)
+        if isinstance(body, ast.Module) and body.body and isinstance(last := body.body[-1], ast.Expr):
+            # IPython keeps the value of a cell's last line.
+            shown = self._mix(*self.read_at[last.value])
+            self._define("_", shown, last.value)
+            self._change(ast.Name("Out"), shown.to(Point(), Move.STORE, Key.ANY))
         self._checks.events.append(Exit.RAISED)
         for name, point in self._variables.items() if isinstance(body, ast.Module) else ():
             self.anytime[name].to(point.to(Point())).events.append(Left(name))
@@ -206,6 +213,7 @@ class Piece(Expressions):
             self._control.to(self.returned, Move.MIX)
             if node.value is not None:
                 self._value(node.value).to(self.returned)
+                self._change(node.value, self.handed_back, in_place=False)
         ended = self._loops if isinstance(node, ast.Return) else self._loops[-1:]
         for loop in ended:
             if isinstance(node, ast.Continue):
