@@ -92,10 +92,13 @@ READING_BLOCKS = [
     "if not PEAK(A) > 1:",
     "for _ in range(1 + (A[0] > 0).item()):",
 ]
-PLAIN_NAMES = "x t0 t1 t2 k0 k1 l0 l1 items notes table same gauge dial weight opt Meter level put get scaled both peak keep note last bump"
+PLAIN_NAMES = """x t0 t1 t2 k0 k1 l0 l1 items notes table same gauge
+    dial weight opt Meter level put get scaled both peak keep note last bump"""
 # Each of these once told the recorder that a line was only logging.
-MISLEADING_NAMES = "x ax fig plt lr step loss acc history log info axs sns axes bar hist Plot total write show plot debug display append format title warn"
-VARIABLES = "X T0 T1 T2 K0 K1 L0 L1 ITEMS NOTES TABLE SAME GAUGE DIAL WEIGHT OPT METER LEVEL PUT GET SCALED BOTH PEAK KEEP NOTE LAST BUMP"
+MISLEADING_NAMES = """x ax fig plt lr step loss acc history log info axs sns
+    axes bar hist Plot total write show plot debug display append format title warn"""
+VARIABLES = """X T0 T1 T2 K0 K1 L0 L1 ITEMS NOTES TABLE SAME GAUGE
+    DIAL WEIGHT OPT METER LEVEL PUT GET SCALED BOTH PEAK KEEP NOTE LAST BUMP"""
 
 
 def block(chance, reads, updates, depth=0, in_loop=False):

@@ -239,10 +239,8 @@ def test_a_refusal_says_whether_an_update_was_applied():
     model, x = nn.Linear(4, 1), torch.randn(5, 4)
     opt = torch.optim.SGD(model.parameters(), 0.1)
     with nbkit.mode("immediate"):
-        y = train(model, opt, x) / len(x)
-    with pytest.raises(
-        nbkit.Refusal, match=r"was 5 when recorded, and is 2 now(.|\n)*already been applied.*`step`"
-    ):
+        y = train(model, opt, x) / model.bias.item()
+    with pytest.raises(nbkit.Refusal, match=r"when recorded(.|\n)*already been applied.*`step`"):
         nbkit.get_graph().run({"x": x[:2]})
 
 

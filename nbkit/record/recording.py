@@ -170,7 +170,9 @@ class Recording:
         self.watch.check()
         nodes = self.followed()
         return self._as_named_now(
-            assemble.assemble(nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing, traced),
+            assemble.assemble(
+                nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing, traced
+            ),
             seal=True,
         )
 
