@@ -277,7 +277,6 @@ class Tracker:
         for table in (self.table, self._storages):
             for key in [key for key, value in table.items() if value in values]:
                 del table[key]
-        self._exposed.clear()
 
     def forget_dead(self) -> None:
         """Let go of the values whose tensor died, and of the state and inputs that no node uses."""
