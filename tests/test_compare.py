@@ -59,6 +59,12 @@ def test_a_slip_late_in_a_rewrite_is_within_the_ops_that_the_report_names():
     assert "the mistake is in one of the ops from here to `total` (add)" in said(report)
 
 
+def test_what_only_a_guard_needs_is_not_compared(nb):
+    nb["ref"], nb["port"], nb["x"] = mlp()
+    nb("%immediate_on\nwant = ref(x)\nif want.isfinite().all():\n    got = port(x)")
+    assert said(nbkit.compare("want", "got")).startswith("`got` agrees with `want` exactly")
+
+
 @pytest.mark.parametrize("eps", [1e-2, 1e-6])
 def test_another_argument_is_named_even_if_its_effect_is_small(mode, eps):
     ref, port, x = mlp()

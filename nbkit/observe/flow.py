@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from nbkit.graph.depend import dependencies
 from nbkit.graph.node import HOOKS, Kind, Node, Value, paired
 from nbkit.graph.ops import Family, is_a
 from nbkit.graph.program import Program
@@ -72,7 +73,10 @@ class Flow(Observer):
         self.losses: list[Seen] = []
         # Why the results could not be differentiated.
         self.obstacle: str | None = None
-        self._silent, self._results, self._probes = program.silent, results, probes
+        self._results, self._probes = results, probes
+        # A value that only a guard reads is no part of the computation, and must not be paired with one that is.
+        effects = {node for node in program.nodes if node.writes or node.kind in (Kind.BACKWARD, Kind.UPDATE)}
+        self._wanted = {n for n in dependencies(program.nodes, results, effects) if n not in program.silent}
         self._held: dict[Value, torch.Tensor] = {}
         self._operands: tuple[Seen, ...] = ()
         # By memory: its last writer, how much had been seen by then, and what was written.
@@ -80,7 +84,7 @@ class Flow(Observer):
         self._hooks: list[RemovableHandle] = []
 
     def wants(self, node: Node) -> bool:
-        return node not in self._silent
+        return node in self._wanted
 
     def before(self, node: Node, operands: Sequence[Any]) -> None:
         given = [(value, real) for value, real in zip(node.inputs, operands) if value in self.latest]
