@@ -1,8 +1,10 @@
 """The core's own promises: graphs are frozen, observers compose, and generated code means what the reference does."""
 
 import inspect
+import re
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,6 +74,14 @@ def test_nothing_that_is_done_with_a_graph_changes_it(nb, tmp_path):
     nb("%immediate_on\nrenamed, model = out, nn.Sequential(net)\ndel out, net\nagain = model(x)")
     nbkit.get_graph()
     assert (contents(graph._program), str(graph), [node.module for node in graph.nodes]) == before
+
+
+def test_the_architecture_page_shows_the_reference_interpreter_and_an_observer_that_works(capsys):
+    page = (Path(__file__).parent.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    interpreter, observer, printed = re.findall(r"```\w+\n(.*?)```", page, re.S)[1:]
+    assert interpreter == inspect.getsource(interpret)
+    exec(observer, {"__name__": "__main__"})
+    assert capsys.readouterr().out == printed
 
 
 class Doubling(Observer):

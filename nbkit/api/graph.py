@@ -31,8 +31,6 @@ from nbkit.replay.replayer import Replayer
 
 if TYPE_CHECKING:
     from nbkit.api.drawing import Drawing
-
-if TYPE_CHECKING:
     from nbkit.explain.cost_table import CostTable
 
 
