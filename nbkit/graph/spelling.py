@@ -23,11 +23,8 @@ def call_text(node: Node, label: Mapping[Value, str]) -> str:
         call = f"guard {read} == {_argument(node.guard.expected, label)}"
     else:
         # An update's arguments begin with its object and the name of the method.
-        args = (
-            (node.args[0], *node.args[2:])
-            if node.kind is Kind.UPDATE and node.args[1:2] == (node.op,)
-            else node.args
-        )
+        is_method = node.kind in (Kind.UPDATE, Kind.SETTING) and node.args[1:2] == (node.op,)
+        args = (node.args[0], *node.args[2:]) if is_method else node.args
         # torch.nn.functional spells out its defaults, which would drown the rest.
         options = {k: v for k, v in node.kwargs.items() if v is not None and v is not False and k[0] != "_"}
         parts = [_argument(arg, label) for arg in args]
