@@ -7,6 +7,7 @@ from typing import NoReturn
 import torch
 
 from nbkit import compat
+from nbkit.api.targets import from_excerpt
 from nbkit.graph.addresses import Address, Located
 from nbkit.graph.depend import dependencies, descendants
 from nbkit.graph.errors import Refusal
@@ -31,7 +32,9 @@ def recall(recording: Recording, address: Address) -> torch.Tensor:
         gradient = recording.trace.own_gradient(owner) if owner and owner.live else None
         if gradient is not None and address not in names:
             return gradient
-    program = recording.program(also=[names[address]] if address in names else [])
+    also = [names[address]] if address in names else []
+    short = from_excerpt(recording, [address], also)
+    program = short[0] if short else recording.program(also=also)
     located = program.locate(address)
     value, text = located.value, address if isinstance(address, str) else program.addresses.of(located.value)
     if located.gradient:

@@ -11,7 +11,7 @@ import torch
 from nbkit.api import workspaces
 from nbkit.api.graph import Graph
 from nbkit.api.recall import recall
-from nbkit.api.targets import Target, pruned
+from nbkit.api.targets import Target, from_excerpt, pruned
 from nbkit.api.tracing import record_one_call
 from nbkit.api.training import one_step
 from nbkit.graph.addresses import Address
@@ -42,6 +42,8 @@ def get_graph(*targets: Target, cells: int | Iterable[int] | None = None, step: 
         for target in targets:
             warn_if_hidden(recording, target)
         also = [v for target in targets if numbers is None and (v := _recorded(recording, target))]
+        if targets and numbers is None and (short := from_excerpt(recording, targets, also)):
+            return Graph(short[1], recording.trace)
         program = recording.program(numbers, also)
         return Graph(pruned(program, targets) if targets else program, recording.trace)
 

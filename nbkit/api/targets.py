@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 
 import torch
 
 from nbkit.graph.addresses import Address, Located
 from nbkit.graph.errors import Refusal
+from nbkit.graph.excerpt import excerpts
 from nbkit.graph.node import Node, Value
 from nbkit.graph.program import Program
 from nbkit.graph.prune import prune
@@ -22,6 +24,23 @@ Target = Address | torch.Tensor
 def pruned(program: Program, targets: Sequence[Target]) -> Program:
     program, values = with_targets(program, targets)
     return prune(program, values)
+
+
+def from_excerpt(
+    recording: Recording, targets: Sequence[Target], also: Collection[Value]
+) -> tuple[Program, Program] | None:
+    """A program that is right about the targets alone, and the same pruned. None if it takes the whole recording."""
+    # A label counts through all the nodes.
+    if any(isinstance(target, str) and ("#" in target or "%" in target) for target in targets):
+        return None
+    for excerpt in excerpts(recording.nodes, [*recording.tracker.names.values(), *also]):
+        program = recording.program(also=also, only=excerpt.nodes)
+        with contextlib.suppress(Refusal):
+            part = pruned(program, targets)
+            inner = [program.resolve(t) for t in targets if isinstance(t, str) and t not in program.names]
+            if excerpt.holds_all_of(part) and all(v.is_weight or excerpt.is_last(v) for v in inner):
+                return program, part
+    return None
 
 
 def with_targets(program: Program, targets: Sequence[Target]) -> tuple[Program, list[Value]]:

@@ -212,7 +212,7 @@ class Node:
     @property
     def outputs(self) -> tuple[Value, ...]:
         result = self.result
-        return (result,) if type(result) is Value else tuple(leaves(result, Value))
+        return (result,) if type(result) is Value else () if result is None else tuple(leaves(result, Value))
 
     @property
     def tensors(self) -> list[Value]:

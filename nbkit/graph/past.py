@@ -44,9 +44,7 @@ class Past:
         calls = {scope.outermost for scope in {node.scope for node in self.core} if scope}
         updates: dict[int, list[int]] = {}
         for position, node in enumerate(program.nodes):
-            rebinds = node.func is primitives.set_attribute or node.op == "changed"
-            changed = [value.memory for value in node.touches] if rebinds else node.writes
-            for memory in changed:
+            for memory in changed_by(node):
                 self._writes[memory].append(position)
                 # Running statistics that a call updates as it goes are read as they are now.
                 own = node in self.core or (node.scope is not None and node.scope.outermost in calls)
@@ -160,6 +158,12 @@ class Past:
             f"it was computed before {where}, which a pruned "
             "graph leaves out, and what it held then is gone. Feed it, or replay the whole graph",
         )
+
+
+def changed_by(node: Node) -> Sequence[int]:
+    """The memories that a node writes, or that it puts other tensors in the place of."""
+    rebinds = node.func is primitives.set_attribute or node.op == "changed"
+    return [value.memory for value in node.touches] if rebinds else node.writes
 
 
 def change_mark(state: tuple[Value, ...], site: Site) -> Node:

@@ -14,6 +14,9 @@ from nbkit.graph.past import Past
 from nbkit.graph.program import Program, source_of, with_inputs
 from nbkit.graph.trails import ANYTHING, EVERYTHING, Needs, is_unfollowed, number_pairs
 
+# The op of a node that stands for many: see `excerpt`.
+LEFT_OUT = "left_out"
+
 
 def prune(program: Program, targets: Sequence[Value]) -> Program:
     """What the targets depend on, with the guards and random draws that bear on it."""
@@ -108,7 +111,7 @@ class _Lineage:
             own |= _From.UNAVAILABLE
         if any(memory in self.program.state or memory < 0 for memory in node.writes):
             own |= _From.CHANGES_STATE
-        if is_a(node, Family.SIZED_BY_DATA) and len(node.inputs) > (node.op == "getitem"):
+        if node.op == LEFT_OUT or (is_a(node, Family.SIZED_BY_DATA) and len(node.inputs) > (node.op == "getitem")):
             own |= _From.SIZED_BY_DATA
         return own
 

@@ -153,7 +153,7 @@ def _initialisation(nodes: Sequence[Node], state: Collection[int]) -> set[Node]:
             unused.update(value.memory for value in first)
         elif fresh and known and node.kind is Kind.OP and _in_constructor(node):
             own.add(node)
-        elif _is_forward(node):
+        elif is_forward(node):
             fresh.clear()
             unused.difference_update(value.memory for value in node.inputs)
         elif node.writes and node.kind is Kind.OP and known:
@@ -164,7 +164,7 @@ def _initialisation(nodes: Sequence[Node], state: Collection[int]) -> set[Node]:
     return own
 
 
-def _is_forward(node: Node) -> bool:
+def is_forward(node: Node) -> bool:
     if node.kind is Kind.BACKWARD or node.op == "step":
         return True
     if node.kind is not Kind.OP:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
@@ -166,9 +166,11 @@ class Recording:
         repeated: bool = False,
         passing: Collection[int] = (),
         traced: bool = False,
+        only: Sequence[Node] | None = None,
     ) -> Program:
+        """With `only`, it is made from those nodes in place of the recorded ones."""
         self.watch.check()
-        nodes = self.followed()
+        nodes = self.followed(only)
         return self._as_named_now(
             assemble.assemble(
                 nodes, self.tracker.names, self.forgotten, cells, also, repeated, passing, traced
@@ -176,9 +178,9 @@ class Recording:
             seal=True,
         )
 
-    def followed(self) -> list[Node]:
+    def followed(self, only: Sequence[Node] | None = None) -> list[Node]:
         """The nodes, with guards that know where their numbers can go."""
-        return follow(self.nodes, self.sightings, naming.namespaces())
+        return follow(only or self.nodes, self.sightings, naming.namespaces())
 
     def history(self, also: Collection[Value] = ()) -> Program:
         """The nodes as they were recorded, with the ones that made the state: a cause is often among those."""
