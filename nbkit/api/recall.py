@@ -34,21 +34,25 @@ def recall(recording: Recording, address: Address) -> torch.Tensor:
             return gradient
     also = [names[address]] if address in names else []
     short = from_excerpt(recording, [address], also)
-    program = short[0] if short else recording.program(also=also)
+    if short and (tensor := _still_there(recording, short[0], short[0].locate(address))) is not None:
+        return tensor
+    program = recording.program(also=also)
     located = program.locate(address)
     value, text = located.value, address if isinstance(address, str) else program.addresses.of(located.value)
-    if located.gradient:
-        tensor = _kept_gradient(recording, program, located)
-    elif located.moment is None or value.live is not None:
-        tensor = _variable(recording, value)
-    else:
-        tensor = _kept(program, value, located.moment)
-    if tensor is not None:
+    if (tensor := _still_there(recording, program, located)) is not None:
         return tensor
     reached, (wanted,), _ = reach(program, [address])
     if wanted is value and (program.producer[value].deferred or value.memory in recording.unapplied.written):
         return realize.evaluate(recording, [recording.own(value)], None)[0]
     return _Again(reached, wanted, located, text).compute()
+
+
+def _still_there(recording: Recording, program: Program, located: Located) -> torch.Tensor | None:
+    if located.gradient:
+        return _kept_gradient(recording, program, located)
+    if located.moment is None or located.value.live is not None:
+        return _variable(recording, located.value)
+    return _kept(program, located.value, located.moment)
 
 
 def _variable(recording: Recording, value: Value) -> torch.Tensor | None:

@@ -6,9 +6,8 @@ did. Pruning works on them as on any node, and a graph that keeps none of them n
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter
 
 from nbkit.graph import primitives
 from nbkit.graph.live import Tracked
@@ -23,9 +22,14 @@ from nbkit.graph.startup import is_forward
 ENDS = (100, 800, 5000)
 
 
-def excerpts(nodes: Sequence[Node], named: Collection[Value]) -> Iterator[Excerpt]:
+def excerpts(nodes: list[Node], named: Collection[Value]) -> Iterator[Excerpt]:
     """Longer and longer ones, for as long as they save half of the work."""
-    runs = [list(run) for _, run in groupby(nodes, attrgetter("site.run"))]
+    runs, start = [], 0
+    while start < len(nodes):
+        run = nodes[start].site.run
+        stop = bisect.bisect_left(nodes, True, start, key=lambda node: node.site.run is not run)
+        runs.append(nodes[start:stop])
+        start = stop
     for end in ENDS:
         if 2 * sum(min(len(run), 2 * end) for run in runs) >= len(nodes):
             return
@@ -57,7 +61,9 @@ class Excerpt:
             return False
         return not any(
             any(value.tracked in identities for value in middle.maker.outputs)
-            or any(node.live and any(made in node.live.behind for made in middle.made) for node in pruned.nodes)
+            or any(
+                node.live and any(made in node.live.behind for made in middle.made) for node in pruned.nodes
+            )
             or self._may_initialise(middle, pruned)
             for middle in self._middles
         )
@@ -85,7 +91,13 @@ class _Middle:
     def __init__(self, nodes: list[Node], position: int) -> None:
         self.position = position
         # The last node of each line shows what that line does.
-        samples = [n for n in {(n.site, n.op): n for n in nodes}.values() if n.kind is not Kind.INPUT]
+        lines: dict[tuple[Site, str], Node] = {}
+        written: set[int] = set()
+        for node in nodes:
+            lines[node.site, node.op] = node
+            if node.writes or node.touches:
+                written.update(changed_by(node))
+        samples = [node for node in lines.values() if node.kind is not Kind.INPUT]
         self.sites = {node.site for node in samples}
         self.made: list[Tracked] = [value.tracked for node in samples for value in node.outputs]
         self.creates = any(value.live and value.live.created for node in samples for value in node.outputs)
@@ -95,9 +107,7 @@ class _Middle:
         unknown = Value((), None, None, False, site)
         self.maker = Node(LEFT_OUT, primitives.nothing, (), {}, [unknown], site)
         self.writer = Node(LEFT_OUT, primitives.nothing, (unknown,), {}, None, site)
-        writers = [node for node in nodes if node.writes or node.touches]
-        self.writer.writes = tuple({memory: None for node in writers for memory in changed_by(node)})
-        self.writer.kind = Kind.UPDATE
+        self.writer.kind, self.writer.writes = Kind.UPDATE, tuple(written)
         self.stand_ins = [self.maker, self.writer] + [
             node.with_values(lambda _: unknown).copy(result=None, writes=(), touches=(unknown,))
             for node in samples

@@ -111,7 +111,9 @@ class _Lineage:
             own |= _From.UNAVAILABLE
         if any(memory in self.program.state or memory < 0 for memory in node.writes):
             own |= _From.CHANGES_STATE
-        if node.op == LEFT_OUT or (is_a(node, Family.SIZED_BY_DATA) and len(node.inputs) > (node.op == "getitem")):
+        if node.op == LEFT_OUT or (
+            is_a(node, Family.SIZED_BY_DATA) and len(node.inputs) > (node.op == "getitem")
+        ):
             own |= _From.SIZED_BY_DATA
         return own
 

@@ -122,7 +122,12 @@ class Needs:
     def keep(self, node: Node) -> None:
         # An input's site is merely where it was first used.
         if node.kind is not Kind.INPUT and (trail := self.reach.sites.get(node.site)):
+            own = node.guard.trail if isinstance(node.guard, Followed) else None
+            earlier = own in self._latest
             self.need(trail)
+            # A read is at its own site, and needs no earlier read for that.
+            if own is not None and not earlier:
+                self._latest.discard(own)
 
     def keep_names(self, names: Iterable[str]) -> None:
         for name in names:

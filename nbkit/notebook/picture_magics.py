@@ -66,12 +66,21 @@ def _chosen(
 
     names = args.names
     with modes.paused():
-        whole = nbkit.get_graph()
+        # After a long loop the whole graph takes seconds, and a plain picture of variables does without it.
+        workspaces.read_variables()
+        plain = not (backward or options.get("module")) and set(names) <= set(
+            workspaces.recording_of().tracker.names
+        )
+        whole = nbkit.get_graph(*names, step=args.step) if plain else nbkit.get_graph()
         module = _module_named(whole._program, names)
         if module is not None and module not in whole._program.addresses.index.calls:
             # A ModuleList is never called, so it has no result to prune to.
             names = []
-        chosen = nbkit.get_graph(*names, step=args.step) if names or args.step is not None else whole
+        chosen = (
+            nbkit.get_graph(*names, step=args.step)
+            if (names or args.step is not None) and not plain
+            else whole
+        )
         if backward and names:
             chosen = nbkit.Graph(with_backward(whole._program, chosen._program, updates), whole._trace)
     if startup:
