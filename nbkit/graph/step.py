@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,6 +14,10 @@ from nbkit.graph.node import Value
 # The way into a batch: `batch[1]["mask"]` is (1, "mask").
 Path = tuple[int | str, ...]
 Sizes = tuple[int | None, ...]
+# The position of a batch's sizes among the recorded ones, or the sizes themselves if they are new.
+Case = int | Sizes
+# How a number follows from those sizes: a factor, the places of the sizes that it multiplies, and an offset.
+Rule = tuple[int, tuple[int, ...], int]
 T = TypeVar("T")
 
 
@@ -76,25 +81,31 @@ def step_unless(optimizer: torch.optim.Optimizer, overflows: Sequence[torch.Tens
         optimizer.step()
 
 
-def size_case(tensors: Sequence[torch.Tensor], dims: Sequence[int], cases: Sequence[Sizes]) -> int:
-    """Which of the recorded sizes a batch has. Any other counts as the first, whose guards then refuse it.
+def size_case(tensors: Sequence[torch.Tensor], dims: Sequence[int], cases: Sequence[Sizes]) -> Case:
+    """Which of the recorded sizes a batch has.
 
-    >>> size_case([torch.zeros(3, 4)], [0], [(8,), (3,)])
-    1
+    >>> size_case([torch.zeros(3, 4)], [0], [(8,), (3,)]), size_case([torch.zeros(5, 4)], [0], [(8,), (3,)])
+    (1, (5,))
     """
     sizes = tuple([tensor.shape[dim] if dim < tensor.dim() else None for tensor, dim in zip(tensors, dims)])
-    return cases.index(sizes) if sizes in cases else 0
+    return cases.index(sizes) if sizes in cases else sizes
 
 
-def in_case(numbers: Sequence[T], case: int) -> T:
-    """The number that Python computed for a batch of that size."""
-    return numbers[case]
+def in_case(numbers: Sequence[T], case: Case, rule: Rule | None) -> T | int:
+    """The number that Python computed for a batch of that size. A new size gets no further unless it is assumed."""
+    if isinstance(case, int):
+        return numbers[case]
+    if rule is None:
+        return numbers[0]
+    factor, places, offset = rule
+    return factor * math.prod([case[place] or 0 for place in places]) + offset
 
 
 def sizes_in_case(
-    tensor: torch.Tensor, dims: Sequence[int] | None, read: Sequence[Sizes], case: int
+    tensor: torch.Tensor, dims: Sequence[int] | None, read: Sequence[Sizes], case: Case
 ) -> Sizes:
     """For a guard that expects `read[0]`: the sizes that Python read in any one case pass for those."""
+    case = case if isinstance(case, int) else 0
     shape = tensor.shape
     sizes = tuple(
         shape if dims is None else [shape[d] if -len(shape) <= d < len(shape) else None for d in dims]

@@ -10,8 +10,17 @@ import torch
 from nbkit.graph.depend import descendants
 from nbkit.graph.node import Node, Value
 from nbkit.graph.origin import Frame
+from nbkit.graph.step import in_case, size_case
 
 _NAMES = ("batch", "length")
+_ASSUME = (
+    "Python used that size, and the loop had no batch like this one. In those that it had, every number\n"
+    "followed the sizes by a simple rule. To go on by those rules, add `assume=True`, or `--assume` in a magic."
+)
+_LEAVE_OUT = (
+    "Python used that size, and the recorded ops hold for no batch like this one.\n"
+    "Leave such batches out, as `drop_last=True` does with a loader's last, or pad them to one size."
+)
 
 
 def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Tensor]) -> str | None:
@@ -20,6 +29,10 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         return None
     reads = [node for node in nodes if node.guard is not None and node.guard.what == "size"]
     read = {value for node in (guard, *reads) for value in node.inputs}
+    by_rule = _follows_rules(nodes, fed)
+    # A library's code may fix a free size again, and cannot be changed.
+    if by_rule and guard.stack and guard.stack[-1].library:
+        return _ASSUME
     names: dict[tuple[int, int], str] = {}
     places, calls, frames = [], [], []
     for value, tensor in fed.items():
@@ -28,9 +41,10 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         if not changed or read.isdisjoint([value, *descendants(nodes, [value])]):
             continue
         if (found := _as_written(value, nodes)) is None:
-            return "Python used that size. Record again, with a batch of this size among those of the loop."
-        for change in changed.values():
-            names.setdefault(change, dict(enumerate(_NAMES)).get(len(names), f"size{len(names)}"))
+            return _ASSUME if by_rule else _LEAVE_OUT
+        for dim, change in changed.items():
+            usual = (name for name in _NAMES[min(dim, 1) :] if name not in names.values())
+            names.setdefault(change, next(usual, f"size{len(names)}"))
         dynamic = ", ".join(f'{dim}: "{names[change]}"' for dim, change in changed.items())
         places.append(found[0])
         frames.append(found[1])
@@ -44,6 +58,27 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         instead = ", ".join(f"`{operand}.size(0)` for `len({operand})`" for operand in lengths)
         advice += f"\nAlso write {instead}: `len` fixes a size again."
     return advice
+
+
+def _follows_rules(nodes: Sequence[Node], fed: Mapping[Value, torch.Tensor]) -> bool:
+    """Whether a step has a rule for each number, and the batch is new only in sizes that its loop varied too."""
+    which = next((node for node in nodes if node.func is size_case), None)
+    if which is None or any(node.func is in_case and node.args[2] is None for node in nodes):
+        return False
+    values, dims, cases = which.args
+    if not all(value in fed for value in values) or isinstance(
+        size_case([fed[v] for v in values], dims, cases), int
+    ):
+        return False
+    varied = set(zip(values, dims))
+    return all(
+        tensor.dim() == len(value.shape)
+        and all(
+            then == now or (value, dim) in varied
+            for dim, (then, now) in enumerate(zip(value.shape, tensor.shape))
+        )
+        for value, tensor in fed.items()
+    )
 
 
 def _as_written(value: Value, nodes: Sequence[Node]) -> tuple[str, Frame] | None:

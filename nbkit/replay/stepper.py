@@ -151,7 +151,7 @@ class Stepper:
         if isinstance(batch, Mapping):
             got = f"has the keys {', '.join(map(repr, batch)) or 'none'}"
         else:
-            got = f"is a {type(batch).__name__}" + (
+            got = ("is a number" if type(batch) is int else f"is a {type(batch).__name__}") + (
                 f" of {len(batch)}" if isinstance(batch, (tuple, list)) else ""
             )
         if not fields:
@@ -164,6 +164,8 @@ class Stepper:
             advice = (
                 f"Python made that anew in each pass, which a replay cannot: make it with torch.\n{advice}"
             )
+        elif type(batch) is int:
+            advice = f"Python chose that in each pass, and a step can only draw what torch draws.\n{advice}"
         return "\n".join(
             [f"A batch {got}, and the step needs", *list(dict.fromkeys(lines))[:_LISTED], advice]
         )

@@ -42,6 +42,7 @@ _ON_OBJECTS: dict[str, Any] = {
     "module.zero_grad": primitives.call_method,
     "optimizer.set_options": primitives.set_options,
     "optimizer.step": primitives.call_method,
+    "optimizer.call_scaled": primitives.call_scaled,
     "optimizer.step_unless": step.step_unless,
     "optimizer.zero_grad": primitives.call_method,
     "scheduler.step": primitives.call_method,
@@ -101,6 +102,8 @@ def read_call(entry: Entry, tables: Mapping[str, Sequence[Any]], decode: Callabl
         table, _, method = name.partition(".")
         if func is primitives.set_attribute and args[:1] != ("training",):
             modules.attribute_name(args[0] if args else None)
+        if func is primitives.call_scaled and args != ("step",):
+            raise Damaged("a scaler may only make an optimizer step")
         named = (method,) if func is primitives.call_method else ()
         return func, (entry.one("target", tables[table]), *named, *args), kwargs
     if (func := _PRIMITIVES.get(name) or allowed.function(name)) is None:

@@ -14,13 +14,12 @@ from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.step import Field, Path
 from nbkit.record.loops.compare import Comparison, numbers_in
 from nbkit.record.loops.handed import Batch, Handed, Item
-from nbkit.record.loops.passes import differentiates, place_of
+from nbkit.record.loops.passes import differentiates, overwrites, place_of
 from nbkit.source import loops
 from nbkit.source.files import FUNCTIONS
 from nbkit.source.stack import Place
 
 _PICKS = ("getitem", "index_select", "narrow", "select", "take")
-_FILLS = ("fill", "zero")
 
 
 class Batches:
@@ -40,6 +39,10 @@ class Batches:
         self._sliced = self._slices()
         # The step begins at these, whichever nodes made them.
         self.given = {*self._handed, *self._sliced}
+        # After `x, y = get_batch()` the loop's names count, and not those inside that function.
+        for item in (item for batch in self._noted for item in batch.items if item.variable and item.direct):
+            if item.tracked and item.variable and (value := self._values.get(item.tracked)) in self._sliced:
+                self.names[value] = item.variable
 
     def fields(self, kept: Sequence[Node], inputs: Iterable[Value]) -> tuple[list[Field], bool]:
         """The fields among the inputs of the kept nodes, and whether their paths are only their order."""
@@ -55,22 +58,31 @@ class Batches:
             return _renumbered(fields), False
         if not others:
             return self._drawn(kept, inputs), True
-        counts: Counter[int] = Counter()
         fields = []
-        for value, number in numbered:
-            # Inputs are recorded as they are first used, which says nothing of their order in a batch.
-            known = (
-                value in self._sliced or (value.live and value.live.constant) or _stands_out(value, others)
-            )
-            fields.append(Field(value, (counts[number],) if known else None, number))
-            counts[number] += 1
+        for number in sorted({number for _, number in numbered}):
+            fields += self._in_order([value for value, own in numbered if own == number], number, kept)
         return fields, True
+
+    def _in_order(self, values: Sequence[Value], number: int, kept: Sequence[Node]) -> Iterator[Field]:
+        """The fields of a batch that no loader gave. One whose place in a tuple is in doubt has no path."""
+        weights = [value for node in kept for value in node.inputs if self._is_state(value)]
+        modelled = descendants(kept, weights)
+        position = {value: i for i, value in enumerate(modelled)}
+        meets = [
+            min((position[v] for v in descendants(kept, [x]) if v in modelled), default=len(position))
+            for x in values
+        ]
+        # People write a model's input before its target, whichever the loop happened to make first.
+        as_made = meets == sorted(meets)
+        for place, value in enumerate(values):
+            # Inputs are recorded as they are first used, which says nothing of their order in a batch.
+            made = value in self._sliced or (value.live is not None and value.live.constant)
+            known = (made and as_made) or _stands_out(value, values)
+            yield Field(value, (place,) if known else None, number)
 
     def _differs(self, value: Value) -> bool:
         first = next(iter(self._users[value]), None)
-        # `torch.Tensor(8, 1).fill_(1)` begins with whatever was in memory.
-        overwritten = first and value.memory in first.writes and (first.random or plain(first) in _FILLS)
-        return not overwritten and self.comparison.varies(value)
+        return not (first and overwrites(first, value)) and self.comparison.varies(value)
 
     def _from_loaders(self) -> dict[Value, Field]:
         loop = self.comparison.steps.loop.syntax
@@ -90,7 +102,7 @@ class Batches:
 
         found: dict[Value, tuple[object, int, Path]] = {}
         counts: Counter[object] = Counter()
-        for batch in sorted(self._noted, key=rank):
+        for batch in sorted(self._with_unseen(), key=rank):
             pairs = list(self._given_in(batch, certain=rank(batch) < 3))
             for item, value in pairs:
                 if name := item.variable if item.direct else None:
@@ -110,6 +122,26 @@ class Batches:
             value: Field(value, (sources.index(source), *path) if len(sources) > 1 else path, number)
             for value, (source, number, path) in found.items()
         }
+
+    def _with_unseen(self) -> Iterator[Batch]:
+        """The noted batches, and before each those whose losses were added up for the same backward pass.
+
+        The loop's variables no longer held these, so they are known by the lines that used them.
+        """
+        line, loop = self.comparison.step.training.line, self.comparison.steps.loop.syntax
+        own = [item.tracked for batch in self._noted if batch.source is loop for item in batch.items]
+        uses: dict[tuple[int, int], list[Value]] = defaultdict(list)
+        slots = {}
+        for value, users in self._users.items() if len(self.comparison.step.backward) == 1 else ():
+            if users and value not in self._made and value not in self.comparison.handed_on:
+                slots[value.tracked] = slot = (line(users[0]), users[0].inputs.index(value))
+                if value.tracked not in own and not self._is_state(value) and self.comparison.varies(value):
+                    uses[slot].append(value)
+        for batch in self._noted:
+            items = [item for item in batch.items if item.tracked in slots] if batch.source is loop else []
+            for row in zip(*(uses[slots[item.tracked]] for item in items if item.tracked)):
+                yield batch._replace(items=tuple(i._replace(tracked=v.tracked) for i, v in zip(items, row)))
+            yield batch
 
     def _given_in(self, batch: Batch, certain: bool) -> Iterator[tuple[Item, Value]]:
         """Each item with the input that it is or, after `x = x.view(-1)`, that it was computed from."""
@@ -167,19 +199,31 @@ class Batches:
                 if len(numbers_in(node)) > 1 and self.comparison.has_varying_numbers(node):
                     found[node.result] = None
             elif picks and not indices:
-                varies = self.comparison.has_varying_numbers(node, (int, np.integer, np.ndarray))
+                varies = self.comparison.has_varying_numbers(node, (int, range, np.integer, np.ndarray))
                 if varies or not self.comparison.others:
                     found[node.result] = node.inputs[0]
             elif picks and all(self._is_choice(index, found) for index in indices):
                 found[node.result] = node.inputs[0]
-            elif _packs(node) and all(value in found and not value.name for value in node.inputs):
-                found[node.result] = found[node.inputs[0]]
+            elif _packs(node) and all(not v.name and (v in found or self._is_sample(v)) for v in node.inputs):
+                found[node.result] = found.get(node.inputs[0])
         for value, data in found.items():
             if value.name is None and data is not None and data.name:
                 self.names[value] = data.name
+        # `rates[i]` in an update is no part of the batch. What nothing uses yet was fetched for the next step.
+        gradients = set(self.comparison.step.backward)
+        behind = set(dependencies(self.nodes, roots=gradients, state=self.program.state) or self.nodes)
+        ahead = set(self.comparison.handed_on.values())
         return [
-            value for value in found if any(found.keys().isdisjoint(n.outputs) for n in self._users[value])
+            value
+            for value in found
+            if value in ahead
+            or any(n in behind and found.keys().isdisjoint(n.outputs) for n in self._users[value])
         ]
+
+    def _is_sample(self, value: Value) -> bool:
+        """Whether Python made it anew for this step, as in `torch.stack([torch.from_numpy(row) for ...])`."""
+        carried = value in self.comparison.handed_on
+        return self._is_data(value) and not carried and self.comparison.varies(value)
 
     def _is_choice(self, index: Value, sliced: dict[Value, Value | None]) -> bool:
         """Whether this says which samples to take, as a slice of a permutation does, and is not itself data."""
@@ -249,7 +293,9 @@ def _packs(node: Node) -> bool:
 
 def _stands_out(value: Value, among: Sequence[Value]) -> bool:
     """Whether a tensor in the wrong place would show by its type."""
-    alike = {v.name for v in among if (v.dtype, tuple(v.shape[1:])) == (value.dtype, tuple(value.shape[1:]))}
+    alike = {
+        v.name or v for v in among if (v.dtype, tuple(v.shape[1:])) == (value.dtype, tuple(value.shape[1:]))
+    }
     return len(alike) == 1
 
 

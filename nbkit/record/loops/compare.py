@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import pairwise
@@ -13,14 +14,16 @@ from nbkit.graph.node import Built, Node, Value
 from nbkit.graph.structure import leaves
 from nbkit.record.loops.passes import Steps, Stretch
 
-Number = int | float | complex
+Number = int | float | complex | range | np.ndarray
+# `Built` is among them so that the search does not go into it.
+PYTHON_DATA = (int, float, complex, range, np.number, np.ndarray, Built)
 # So many of the latest steps are compared, and as many again from all over the loop.
 _COMPARED = 8
 
 
-def numbers_in(node: Node) -> list[Number | np.ndarray]:
+def numbers_in(node: Node) -> list[Number]:
     """The Python data among a node's arguments."""
-    found = leaves((node.args, node.kwargs), (int, float, complex, np.number, np.ndarray, Built))
+    found = leaves((node.args, node.kwargs), PYTHON_DATA)
     return [item for item in found if not isinstance(item, Built)]
 
 
@@ -71,7 +74,9 @@ class Comparison:
         for earlier, later in pairs[-3:]:
             ours = {theirs: value for value, theirs in self.counterparts(earlier).items()}
             for value, theirs in self.counterparts(later).items():
-                if value not in made and (source := ours.get(theirs, value)) is not value:
+                source = ours.get(theirs, value)
+                # Two models that take turns hand nothing to each other.
+                if value not in made and source is not value and (source in made or not source.is_weight):
                     found[value] = source
         return found if pairs else self._handed_on_by_name(made)
 
@@ -88,14 +93,22 @@ class Comparison:
         }
 
     def latest(self, value: Value) -> Value:
-        """What the loop's last step had in the place of one of this step's values."""
-        last = self.steps.held[-1]
+        """What the loop last had in the place of one of this step's values, in a step that was whole or not."""
+        last, rest = self.steps.held[-1], self.steps.rest
         made_by = next((node for node in self.step.body if value in node.outputs), None)
-        if made_by is None or len(last.backward) == len(self.step.backward):
-            return self.counterparts(last).get(value, value)
+        if made_by is None:
+            found = (other.counterparts(self.step).get(value) for other in (rest, last))
+            return next(filter(None, found), value)
         line = self.step.training.line
-        twins = [node for node in last.body if (line(node), node.op) == (line(made_by), made_by.op)]
-        return dict(zip(made_by.outputs, twins[-1].outputs)).get(value, value) if twins else value
+        ours, whole, begun = (
+            [node for node in step.body if (line(node), node.op) == (line(made_by), made_by.op)]
+            for step in (self.step, last, rest)
+        )
+        # One pass can come to a line several times, once for each weight say.
+        each = len(ours) // math.gcd(len(ours), len(self.step.backward) or 1)
+        twins = [*ours, *whole, *begun] if len(begun) % each == 0 else [*ours, *whole]
+        twin = twins[ours.index(made_by) - len(ours)]
+        return dict(zip(made_by.outputs, twin.outputs)).get(value, value)
 
 
 def _same_constant(value: Value, other: Value) -> bool:

@@ -2,6 +2,7 @@
 
 `passes` parts the latest loop into steps, `compare` lays one beside the others, `batch` finds what it
 is given, `select` what it has to run, and `numbers` lets it take each size of batch that the loop had.
+`outside` gives it the values that it does not make, and `remarks` says where it departs from the loop.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from nbkit.graph import primitives
 from nbkit.graph.depend import dependencies, descendants
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
@@ -30,6 +30,7 @@ from nbkit.record.loops.passes import (
     ran,
     steps_optimizer,
 )
+from nbkit.record.loops.remarks import flushes, remarks
 from nbkit.record.loops.scaler import scaled_steps, skipping
 from nbkit.record.loops.select import Selection, changed_by_hand
 from nbkit.record.recording import Recording
@@ -37,7 +38,6 @@ from nbkit.source.loops import loops_around
 
 # Takes the program of a whole pass, logging included, and returns it with the values that are wanted too.
 Finder = Callable[[Program], tuple[Program, Sequence[Value]]]
-_QUOTED = 3
 
 
 def step_of(
@@ -80,8 +80,12 @@ def _made_in_each_pass(training: Training, steps: Steps) -> set[int]:
     made: dict[int, list[Value]] = defaultdict(list)
     for node in startup.nodes if startup else ():
         if ran(node) and steps.loop.syntax is not None and steps.loop.holds(place_of(node)):
+            # Switching `requires_grad` off and on again makes nothing new.
+            old = {value.memory for value in node.inputs if value.is_weight}
             made[training.line(node)] += [
-                value for value in node.outputs if value.live and value.live.created
+                value
+                for value in node.outputs
+                if value.live and value.live.created and value.memory not in old
             ]
     enough = len(steps.held) if len(steps.held) > 1 else 0
     passing = {v.memory for values in made.values() if len(values) >= enough for v in values}
@@ -176,6 +180,7 @@ class _Cut:
         ]
         complete = (*alone, *with_inputs([*outside.recomputed, *nodes], sources))
         silent = {general.get(node, [node])[-1] for node in set(kept).difference(selection.kept)}
+        said = remarks(self.comparison, numbers, kept, selection.carried)
         program = self.whole.but(
             nodes=complete,
             state=self.whole.state | outside.state,
@@ -183,7 +188,7 @@ class _Cut:
             targets=tuple(targets),
             flags=required_flags(complete),
             incomplete=None,
-            step=LoopStep(tuple(fields), by_order, self._flushes(), self._remarks(numbers, kept)),
+            step=LoopStep(tuple(fields), by_order, flushes(self.comparison), tuple(said)),
         )
         program = self._named(program)
         program = program.but(names={**program.names, **asked})
@@ -210,49 +215,3 @@ class _Cut:
             called = [value for value in program.producer if value.name == "loss"]
             names["loss"] = (called or losses)[-1]
         return program.but(names={name: value for name, value in names.items() if value in program.producer})
-
-    def _flushes(self) -> bool:
-        size = len(self.step.backward)
-        return any(len(other.backward) < size for other in self.steps.held[1:])
-
-    def _remarks(self, numbers: Numbers, kept: Sequence[Node]) -> tuple[str, ...]:
-        remarks = []
-        frozen = {node.source: (node, pair) for node, pair in numbers.frozen.items()}
-        if frozen:
-            lines = [f"  {n.site.quote()}  ({a!s:.20} and {b!s:.20})" for n, (a, b) in frozen.values()]
-            remarks.append(
-                "A Python number varied between the recorded passes, and the step keeps it as it was in this one:\n"
-                + "\n".join(lines[:_QUOTED])
-            )
-        if left_out := self._left_out(kept):
-            lines = list(dict.fromkeys(f"  {node.site.quote()}" for node in left_out))
-            remarks.append(
-                "The step leaves out what the loop did in only some of its passes, or between epochs:\n"
-                + "\n".join(lines[:_QUOTED])
-            )
-        return tuple(remarks)
-
-    def _left_out(self, kept: Sequence[Node]) -> list[Node]:
-        training, loop = self.step.training, self.steps.loop
-        own = {training.line(node) for node in kept if node in self.step.part}
-        outer = loops_around(place_of(self.step.body[-1]))[1:2]
-        every = {training.line(node) for node in self.step.body if self.comparison.is_regular(node)}
-
-        def matters(node: Node) -> bool:
-            if node.func is primitives.set_options:
-                return True
-            if not training.has_effect(node) or node.resets or differentiates(node):
-                return False
-            return node.kind is Kind.UPDATE or (
-                loop.holds(place_of(node)) and training.line(node) not in every
-            )
-
-        # What happens in the first step alone is a way of starting.
-        later = training.nodes[training.nodes.index(self.steps.held[0].body[-1]) + 1 :]
-        return [
-            node
-            for node in later
-            if matters(node)
-            and training.line(node) not in own
-            and any(o.holds(place_of(node)) for o in outer)
-        ]

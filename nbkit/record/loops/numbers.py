@@ -2,19 +2,21 @@
 
 After `b, t, c = x.shape` the recorded numbers hold for one size. If the loop had batches of other sizes,
 as its last one usually is, the step looks up the numbers that were recorded for the size that it is given.
-Nothing is extrapolated: any other size fails the guards.
+Any other size fails the guards. With `assume` it goes on, and a number that followed a rule follows it still.
 """
 
 from __future__ import annotations
 
-import numpy as np
+import itertools
+import math
+from functools import cached_property
 
 from nbkit.graph import primitives
 from nbkit.graph.node import Built, Kind, Node, Value
 from nbkit.graph.origin import Site
-from nbkit.graph.step import in_case, size_case, sizes_in_case
+from nbkit.graph.step import Rule, Sizes, in_case, size_case, sizes_in_case
 from nbkit.graph.structure import replace
-from nbkit.record.loops.compare import Comparison, numbers_in, same_numbers
+from nbkit.record.loops.compare import PYTHON_DATA, Comparison, numbers_in, same_numbers
 from nbkit.record.loops.passes import Stretch
 
 Shapes = tuple[tuple[int | str | None, ...], ...]
@@ -81,7 +83,9 @@ class Numbers:
             for v in zip(n.inputs, other.by_part[self.step.part[n]].inputs)
         ]
         return not any(
-            value in made and ours not in theirs and ours not in self._uses for ours, value in given
+            value in made or (ours.live is not None and ours.shape != value.shape)
+            for ours, value in given
+            if ours not in theirs and ours not in self._uses
         )
 
     def _guard(self, node: Node) -> Node:
@@ -105,7 +109,7 @@ class Numbers:
             other = next((number for number in column if not same_numbers(number, column[0])), None)
             if other is None or i in varying:
                 continue
-            if node.kind is Kind.OP and all(type(number) in (int, float) for number in column):
+            if node.kind is Kind.OP and all(type(number) in (int, float, range) for number in column):
                 new[i] = self._look_up(column, node.site)
             else:
                 varying[i] = (column[0], other)
@@ -116,30 +120,46 @@ class Numbers:
         items = iter(new)
         args, kwargs = replace(
             (node.args, node.kwargs),
-            (int, float, complex, np.number, np.ndarray, Built),
+            PYTHON_DATA,
             lambda item: item if isinstance(item, Built) else next(items),
         )
         return node.copy(args=args, kwargs=kwargs)
 
+    @cached_property
+    def _dims(self) -> list[tuple[int, int]]:
+        """The sizes that differ between the cases: each is a field of the batch and a dimension."""
+        cases = [shapes for shapes in self.cases if shapes is not None]
+        return [
+            (i, dim)
+            for i, shape in enumerate(cases[0])
+            for dim in range(len(shape))
+            if len({shapes[i][dim : dim + 1] for shapes in cases}) > 1
+        ]
+
+    @cached_property
+    def _sizes(self) -> tuple[Sizes, ...]:
+        def size(shapes: Shapes, i: int, dim: int) -> int | None:
+            found = dict(enumerate(shapes[i])).get(dim)
+            return found if isinstance(found, int) else None
+
+        return tuple(
+            tuple(size(shapes, *at) for at in self._dims) for shapes in self.cases if shapes is not None
+        )
+
     def _which(self, site: Site) -> Value:
         if self._case is None:
-            cases = [shapes for shapes in self.cases if shapes is not None]
-            dims = [
-                (i, dim)
-                for i, shape in enumerate(cases[0])
-                for dim in range(len(shape))
-                if len({shapes[i][dim : dim + 1] for shapes in cases}) > 1
-            ]
-            sizes = tuple(tuple(dict(enumerate(shapes[i])).get(dim) for i, dim in dims) for shapes in cases)
-            tensors = [list(self._uses)[i] for i, _ in dims]
-            self._case = self._add("case", size_case, (tensors, tuple(dim for _, dim in dims), sizes), site)
+            tensors = [list(self._uses)[i] for i, _ in self._dims]
+            dims = tuple(dim for _, dim in self._dims)
+            self._case = self._add("case", size_case, (tensors, dims, self._sizes), site)
         return self._case
 
     def _look_up(self, numbers: tuple[object, ...], site: Site) -> Value:
         key = (*numbers, *map(type, numbers))
         if key not in self._looked_up:
             label = " or ".join(map(str, list(dict.fromkeys(numbers))[:3]))
-            self._looked_up[key] = self._add(label, in_case, (numbers, self._which(site)), site)
+            self._looked_up[key] = self._add(
+                label, in_case, (numbers, self._which(site), _rule(numbers, self._sizes)), site
+            )
         return self._looked_up[key]
 
     def _add(self, label: str, func: object, args: tuple[object, ...], site: Site) -> Value:
@@ -149,3 +169,27 @@ class Numbers:
         node.kind, node.quiet = Kind.SIZE, func is size_case
         self._added.append(node)
         return value
+
+
+def _rule(numbers: tuple[object, ...], cases: tuple[Sizes, ...]) -> Rule | None:
+    """The simplest rule that gives each of these numbers from the sizes of its case.
+
+    >>> _rule((64, 24), ((8,), (3,))), _rule((7, 2, 4), ((8,), (3,), (5,))), _rule((7, 2), ((8,), (3,)))
+    ((8, (0,), 0), (1, (0,), -1), None)
+    """
+    whole = [number for number in numbers if type(number) is int]
+    columns = list(zip(*cases))
+    usable = [columns.index(column) for column in dict.fromkeys(columns) if None not in column]
+    products = [at for count in (1, 2, 3) for at in itertools.combinations_with_replacement(usable, count)]
+    for shifted, at in itertools.product((False, True), products) if len(whole) == len(numbers) else ():
+        sizes = [math.prod(case[i] or 0 for i in at) for case in cases]
+        points = dict(zip(sizes, whole))
+        # Some line goes through any two points, so that would show nothing.
+        if len(points) < 2 + shifted:
+            continue
+        (a, first), (b, second) = list(points.items())[:2]
+        factor = (first - second) // (a - b)
+        offset = first - factor * a if shifted else 0
+        if [factor * size + offset for size in sizes] == whole:
+            return factor, at, offset
+    return None

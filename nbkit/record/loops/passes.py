@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise
 
-from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.depend import dependencies
+from nbkit.graph.node import HOOKS, Kind, Node, Value
+from nbkit.graph.ops import plain
 from nbkit.graph.program import Program
 from nbkit.record.loops.handed import Batch, Handed
 from nbkit.source.files import Spot
@@ -27,6 +29,7 @@ _RECENT = 8
 # An inner loop that updates more often than this on one batch is the training loop itself.
 _MOST_UPDATES = 32
 _TRANSFORMS = ("func.grad", "func.grad_and_value", "pullback")
+_FILLS = ("fill", "zero")
 _SWITCHES = ("requires_grad_", "set_requires_grad")
 
 
@@ -48,6 +51,11 @@ def differentiates(node: Node) -> bool:
 
 def steps_optimizer(node: Node) -> bool:
     return node.kind is Kind.UPDATE and node.op == "step"
+
+
+def overwrites(node: Node, value: Value) -> bool:
+    """`torch.Tensor(8, 1).fill_(1)` begins with whatever was in memory, of which only the shape counts."""
+    return value.memory in node.writes and (node.random or plain(node) in _FILLS)
 
 
 class Training:
@@ -78,14 +86,19 @@ class Training:
 
     @cached_property
     def followed_by(self) -> dict[Place, Place]:
-        """For each backward pass, the update that comes next in its own cell."""
-        pairs: dict[Place, Place] = {}
-        update: Node | None = None
-        for node in reversed(self.nodes):
-            update = node if self.updates(node) else update
-            if update is not None and differentiates(node) and node.site.run is update.site.run:
-                pairs.setdefault(place_of(node), place_of(update))
-        return pairs
+        """For each backward pass, the update that usually comes next in its own cell."""
+        counts: dict[Place, Counter[Place]] = defaultdict(Counter)
+        waiting: list[Node] = []
+        for node in self.nodes:
+            if self.updates(node):
+                for gradient in (other for other in waiting if other.site.run is node.site.run):
+                    counts[place_of(gradient)][place_of(node)] += 1
+                waiting.clear()
+            elif differentiates(node):
+                waiting.append(node)
+            if steps_optimizer(node) and differentiates(node):
+                counts[place_of(node)][place_of(node)] += 1
+        return {place: updates.most_common(1)[0][0] for place, updates in counts.items()}
 
     def has_effect(self, node: Node) -> bool:
         if node.kind in (Kind.BACKWARD, Kind.UPDATE):
@@ -121,6 +134,38 @@ class Stretch:
     @cached_property
     def backward(self) -> list[Node]:
         return [node for node in self.body if differentiates(node) and not node.error]
+
+    @cached_property
+    def course(self) -> dict[Hashable, Node]:
+        """The ops behind its gradients and updates, each under a key that says where its operands come from.
+
+        Two steps that took the same branches have the same keys.
+        """
+        training = self.training
+        state = training.program.state
+        roots = {
+            node
+            for node in self.body
+            if differentiates(node) or training.updates(node) or min(node.writes, default=HOOKS) < HOOKS
+        }
+        counts: Counter[Hashable] = Counter()
+        origins: dict[Value, Hashable] = {}
+
+        def origin(value: Value, user: Node) -> Hashable:
+            if value.live is None or value in origins:
+                return origins.get(value)
+            if overwrites(user, value):
+                return tuple(value.shape)
+            return value.memory if value.live.role == "parameter" and value.memory in state else None
+
+        found: dict[Hashable, Node] = {}
+        for node in dependencies(self.body, roots=roots, state=state):
+            call = (training.line(node), node.op)
+            counts[call] += 1
+            if node.kind is Kind.OP and node.guard is None:
+                found[call, counts[call], *(origin(value, node) for value in node.inputs)] = node
+                origins.update((value, (call, counts[call], i)) for i, value in enumerate(node.outputs))
+        return found
 
     @cached_property
     def by_part(self) -> dict[Part, Node]:
@@ -159,6 +204,8 @@ class Steps:
     held: list[Stretch]
     # The number of the first of them.
     first: int
+    # What ran after the last of them: the beginning of another, and the rest of the cell.
+    rest: Stretch
 
     @cached_property
     def last(self) -> int:
@@ -168,9 +215,13 @@ class Steps:
         recent = [step for step, own in zip(recent, optimizers) if own == optimizers[-1]]
         size = Counter(len(step.backward) for step in recent).most_common(1)[0][0]
         usual = Counter(s.effects for s in reversed(recent) if len(s.backward) == size).most_common(1)[0][0]
-        return max(
+        alike = [
             i for i, step in enumerate(self.held) if step.effects == usual and len(step.backward) == size
-        )
+        ]
+        # A shorter last batch may have taken a branch of its own, and must not stand for the others.
+        courses = [self.held[i].course.keys() for i in alike[-3:]]
+        odd = len(courses) == 3 and courses[0] == courses[1] != courses[2]
+        return alike[-2 if odd else -1]
 
 
 def latest_loops(training: Training, handed: Handed) -> Iterator[Steps]:
@@ -248,9 +299,12 @@ def _steps(training: Training, loop: Loop, anchor: Node, starts: Container[Node]
         # The oldest may have lost its beginning.
         rounds, forgotten = rounds[1:], forgotten + 1
     period = _period(training, rounds)
-    starts = range(len(rounds) % period, len(rounds), period)
-    held = [_joined(rounds[start : start + period]) for start in starts]
-    return Steps(loop, held, forgotten // period)
+    firsts = range(-forgotten % period, len(rounds) - period + 1, period)
+    held = [_joined(rounds[first : first + period]) for first in firsts]
+    later = training.nodes[training.nodes.index(held[-1].nodes[-1]) + 1 :] if held else []
+    rest = [node for node in later if node.site.run is loop.run]
+    body = [node for node in rest if holds(place_of(node)) and not loop.fetches(place_of(node))]
+    return Steps(loop, held, math.ceil(forgotten / period), Stretch(training, rest, body))
 
 
 def _rounds(training: Training, loop: Loop, ends: set[Node], starts: Container[Node]) -> Iterator[Stretch]:

@@ -15,7 +15,7 @@ from nbkit.record.loops.compare import Comparison
 from nbkit.record.loops.passes import differentiates
 
 # What a running mean does to its old value. A total that is only added to is logging.
-_DECAYS = ("mul", "lerp")
+_DECAYS = ("mul", "lerp", "sub", "div")
 
 
 def changed_by_hand(comparison: Comparison) -> list[Node]:
@@ -35,6 +35,12 @@ def changed_by_hand(comparison: Comparison) -> list[Node]:
         and not (is_a(node, Family.INDEX) and comparison.has_varying_numbers(node))
         and not is_a(node, Family.JOIN)
     ]
+
+
+def _decays(node: Node, memory: int) -> bool:
+    """In `mean += 0.1 * (x - mean)` the old value is what is taken away. In `total -= x` it is not."""
+    operands = node.inputs[1:] if plain(node) == "sub" and memory in node.writes else node.inputs
+    return plain(node) in _DECAYS and any(value.memory == memory for value in operands)
 
 
 class Selection:
@@ -89,6 +95,10 @@ class Selection:
         if not any(node.random for node in self.kept):
             return self.kept
         draws = {n for n in self.nodes if n.random and n in self._body and self.comparison.is_regular(n)}
+        if not self._made.keys().isdisjoint(self.batch):
+            # What Python drew to choose the batch is now drawn by whoever gives it.
+            reads = {node for node in self.nodes if node.guard is not None and node.guard.what == "value"}
+            draws.difference_update(dependencies(self.nodes, roots=reads, state=self.state, given=self.batch))
         return dependencies(self.nodes, roots=draws.union(self.kept), state=self.state, given=self.batch)
 
     def _trains(self, node: Node) -> bool:
@@ -151,7 +161,7 @@ class Selection:
         # `history[i] = weight` has another `i` in each pass.
         if any(self.comparison.has_varying_numbers(node, (int,)) for node in own):
             return False
-        if any(plain(node) in _DECAYS and memory in (v.memory for v in node.inputs) for node in own):
+        if any(_decays(node, memory) for node in own):
             return True
         made = {value for node in own for value in node.outputs}
         sources = {value for node in own for value in node.inputs if value not in made}
