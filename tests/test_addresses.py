@@ -326,3 +326,34 @@ def test_addresses_in_a_training_step_and_after_training(nb):
     assert_close(nb("%replay --step train.loss net.0 net.0.grad"), want)
     assert_close(nbkit.fetch("net.0"), want[1])
     assert_close(nbkit.fetch("train.x#2"), nb["data"][1])
+
+
+def test_the_parts_of_a_nested_result_go_by_their_variables(nb, tmp_path):
+    nb("""
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(2, 3)
+    def forward(self, x):
+        out, (h, c) = self.rnn(x)
+        _, (first, second) = x.max(0)
+        return out + h * c
+net, x = Reader(), torch.randn(4, 2)
+""")
+    nb("%immediate_on\ny = net(x)\n%mode off")
+    out, (h, c) = nb["net"].rnn(nb["x"])
+    nbkit.get_graph().save(tmp_path / "net.nbkit")
+    names = ["net.out", "net.h", "net.c"]
+    assert_close([nbkit.fetch(name) for name in names], [out, h, c])
+    assert_close(nbkit.load(tmp_path / "net.nbkit").run(fetch=names), [out, h, c])
+    with pytest.raises(nbkit.Refusal, match="no value named"):
+        nbkit.fetch("net.second")
+
+
+def test_a_layer_can_be_counted_from_the_end_of_its_container(nb):
+    nb(MODEL + "net, x = Net(3), torch.randn(2, 4)")
+    nb("%immediate_on\ny = net(x)\n%mode off")
+    assert_close(nbkit.fetch("net.blocks[-1].fc"), nbkit.fetch("net.blocks.1.fc"))
+    assert_close(nbkit.fetch("net.blocks[-2]"), nbkit.fetch("net.blocks.0"))
+    with pytest.raises(nbkit.Refusal, match="no value named"):
+        nbkit.fetch("net.blocks[-3]")

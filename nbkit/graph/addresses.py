@@ -56,7 +56,18 @@ class Addresses:
                 if found := self._find(address):
                     return found
                 raise
-        return self._find(address) or self._find(_dotted(address)) or self._refuse(address)
+        return self._find(address) or self._find(self._from_start(_dotted(address))) or self._refuse(address)
+
+    def _from_start(self, address: str) -> str:
+        """`layers.-1` as `layers.3`. Only the live container knows its length: its last layer may not have run."""
+        if found := re.match(r"(.+?)\.(-\d+)(?=$|[.#])", address):
+            for module in (scope.module for scope in self.index.call_of):
+                _, siblings, key = module.seat or (None, None, None)
+                if isinstance(siblings, dict) and module.path == f"{found[1]}.{key}":
+                    position = len(siblings) + int(found[2])
+                    rest = address[found.end() :]
+                    return self._from_start(f"{found[1]}.{position}{rest}") if position >= 0 else address
+        return address
 
     def of(self, value: Value, word: str = "") -> str:
         """The most telling address that leads to this value; if possible, one that ends in `word`."""
@@ -276,7 +287,7 @@ def _dotted(address: str) -> str:
     >>> _dotted("model.h[2].mlp"), _dotted("heads['age']")
     ('model.h.2.mlp', 'heads.age')
     """
-    return re.sub(r"""\[['"]?(\w+)['"]?\]""", r".\1", address.strip()).lstrip(".")
+    return re.sub(r"""\[['"]?(-?\w+)['"]?\]""", r".\1", address.strip()).lstrip(".")
 
 
 def _numbered(address: str, items: Sequence[_Item], number: int) -> _Item:

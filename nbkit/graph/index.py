@@ -128,15 +128,19 @@ class Index:
                 )
         return {key: entries for key, entries in table.items() if key[0] != "<"}
 
-    def _returned(self, scope: Scope, part: int | None = None) -> Value | None:
-        items = scope.result if isinstance(scope.result, tuple) else (scope.result,) * (part is None)
-        first = next(filter(None, items if part is None else items[part : part + 1]), None)
-        return self.by_identity.get(first) if first else None
+    def _returned(self, scope: Scope, part: int | None = None, inner: int | None = None) -> Value | None:
+        if not isinstance(scope.result, tuple):
+            return self.by_identity.get(scope.result) if scope.result and part is None else None
+        items = scope.result if part is None else scope.result[part : part + 1]
+        tensors = next(filter(None, items), ())
+        # An item with one tensor is not a tuple of them, or else is that tensor being unpacked by rows.
+        wanted = tensors[:1] if inner is None else tensors[inner : inner + 1] if len(tensors) > 1 else ()
+        return self.by_identity.get(wanted[0]) if wanted else None
 
     def _assignments(self) -> Iterator[tuple[Entry, Variable]]:
         for position, node in self._numbered:
             for variable in node.site.variables if node.outputs and node.kind is not Kind.INPUT else ():
-                if (value := _part_of(node, variable.part)) is not None:
+                if variable.inner is None and (value := _part_of(node, variable.part)) is not None:
                     yield Entry(value, position, node.scope, node.site), variable
             # No call made an input, so the functions whose running line mentions it stand in.
             if node.kind is Kind.INPUT and node.name and node.name.isidentifier():
@@ -145,7 +149,7 @@ class Index:
                         yield Entry(node.result, position, None, node.site), Variable(depth, node.name)
         for scope, call in self.call_of.items():
             for variable in scope.site.variables:
-                if (value := self._returned(scope, variable.part)) is not None:
+                if (value := self._returned(scope, variable.part, variable.inner)) is not None:
                     yield Entry(value, call.end, scope.parent, scope.site), variable
 
     def _is_same_call(self, earlier: Entry, entry: Entry, variable: Variable, sites: set[Site]) -> bool:

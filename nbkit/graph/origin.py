@@ -63,6 +63,8 @@ class Variable(NamedTuple):
     part: int | None = None
     # It gets the value through a callee's variable, which may be assigned again before it is returned.
     handed: bool = False
+    # Its place in that part, if that is unpacked too: 1 for the `c` of `out, (h, c) = lstm(x)`.
+    inner: int | None = None
 
 
 class Site:
@@ -108,8 +110,8 @@ class Scope:
     training: bool
     # Where its own code branched on `training`, which `for_eval` cannot follow.
     branch: Site | None = None
-    # What it returned: a tensor, or the first tensor of each item.
-    result: Tracked | tuple[Tracked | None, ...] | None = None
+    # What it returned: a tensor, or the tensors in each of its items.
+    result: Tracked | tuple[tuple[Tracked, ...], ...] | None = None
     # Whether that is the tensor that it was given, and the calls inside it that did so: they may have no node.
     passed_on: bool = False
     passing: tuple[Scope, ...] = ()

@@ -91,9 +91,11 @@ def _follow(
             whole = [(item, index, None) for index, item in enumerate(items) if part is None]
             takers = whole if slot is None else [(item, part, None) for item in items[slot : slot + 1]]  # type: ignore[assignment]
         for taker, its_part, its_slot in takers:
-            name = taker.attr if isinstance(taker, ast.Attribute) else getattr(taker, "id", "_")
-            if name != "_" and not its_slot:
-                yield Variable(depth, name, its_part, handed)
+            unpacked = enumerate(_items(taker)) if its_part is not None and slot is None else ()
+            for inner, item in [(None, taker), *unpacked]:
+                name = item.attr if isinstance(item, ast.Attribute) else getattr(item, "id", "_")
+                if name != "_" and not its_slot:
+                    yield Variable(depth, name, its_part, handed, inner)
             for place in _places_in_result(spots[-1], taker):
                 if place is None or its_slot is None:
                     yield from _returned(spots, depth, its_part, its_slot if place is None else place, True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from nbkit.graph.index import Call, Index
@@ -18,17 +19,18 @@ from nbkit.store.tables import Damaged, Entry, Table, brief, pick
 def returns_of(program: Program, scopes: Table, values: Table) -> Iterator[dict[str, Any]]:
     index = program.addresses.index
     for scope in index.call_of:
-        several = isinstance(scope.result, tuple)
-        items = scope.result if isinstance(scope.result, tuple) else (scope.result,)
-        # A tensor that was pruned away keeps its place, as -1.
+        result = scope.result
+        items = result if isinstance(result, tuple) else ((result,),) if result else ()
+        # A tensor that was pruned away keeps its place, as null.
         found = [
-            item and (values(index.by_identity[item]) if item in index.by_identity else -1) for item in items
+            {"values": [values(index.by_identity[t]) if t in index.by_identity else None for t in item]}
+            for item in items
         ]
         yield brief(
             {
                 "scope": scopes(scope),
-                "values": found,
-                "several": several,
+                "items": found,
+                "several": isinstance(result, tuple),
                 "passed_on": scope.passed_on,
                 "taken_over": scope.taken_over,
             }
@@ -44,21 +46,21 @@ def read_addresses(
         site.variables = tuple(_variable(inner, site) for inner in entry.entries("variables"))
     for entry in document.entries("returns"):
         scope = entry.one("scope", scopes)
-        positions = entry.items("values", int, type(None))
-        items = [
-            None if at is None else Tracked() if at == -1 else pick(values, at).tracked for at in positions
-        ]
-        scope.result = tuple(items) if entry.flag("several") else next(iter(items), None)
+        places = (item.items("values", int, type(None)) for item in entry.entries("items"))
+        items = tuple(
+            tuple(Tracked() if at is None else pick(values, at).tracked for at in p) for p in places
+        )
+        scope.result = items if entry.flag("several") else next(chain(*items), None)
         scope.passed_on, scope.taken_over = entry.flag("passed_on"), entry.flag("taken_over")
         if scope.passed_on and scope.parent is not None:
             scope.parent.passing += (scope,)
 
 
 def _variable(entry: Entry, site: Site) -> Variable:
-    depth, part = entry.get("depth", int), entry.get("part", int, None)
-    if not 0 <= depth < len(site.frames) or (part or 0) < 0:
+    depth, part, inner = entry.get("depth", int), entry.get("part", int, None), entry.get("inner", int, None)
+    if not 0 <= depth < len(site.frames) or min(part or 0, inner or 0) < 0:
         raise Damaged("a variable is in no frame of its call stack")
-    return Variable(depth, entry.get("name", str), part, entry.flag("handed"))
+    return Variable(depth, entry.get("name", str), part, entry.flag("handed"), inner)
 
 
 def _infer(program: Program, sites: Sequence[Site]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -88,20 +89,21 @@ def _calling(original: Any, patches: Patches) -> Any:
     return call
 
 
-def _identities(recorder: Recorder, result: object) -> tuple[Tracked | None, ...] | None:
-    """The first tensor in each item of a tuple, a dict or a dataclass."""
+def _identities(recorder: Recorder, result: object) -> tuple[tuple[Tracked, ...], ...] | None:
+    """For each item of a tuple, a dict or a dataclass: its first tensor, or all if it is a plain tuple of them."""
     if dataclasses.is_dataclass(result) and not isinstance(result, dict):
         result = [getattr(result, field.name, None) for field in dataclasses.fields(result)]
     if not isinstance(result, (tuple, list, dict)):
         return None
-    found: list[Tracked | None] = []
+    found = []
     for item in result.values() if isinstance(result, dict) else result:
         tensors = leaves(item, torch.Tensor)
-        value = recorder.tracker.known(tensors[0]) if tensors else None
-        if tensors and value is None:
+        is_flat = isinstance(item, tuple) and all(isinstance(part, torch.Tensor) for part in item)
+        values = [recorder.tracker.known(tensor) for tensor in (tensors if is_flat else tensors[:1])]
+        if None in values[:1]:
             # A later tensor must not be taken for the first.
             break
-        found.append(value.tracked if value else None)
+        found.append(tuple(value.tracked for value in takewhile(bool, values) if value))
     return tuple(found)
 
 
