@@ -14,8 +14,8 @@ import torch
 
 from nbkit.graph.node import Guard, Node
 from nbkit.graph.origin import Site
-from nbkit.graph.trails import EVERYTHING, Followed, Needs, Trail
-from nbkit.source.files import Spot, notebook
+from nbkit.graph.trails import EVERYTHING, Followed, Loop, Needs, Trail, Way
+from nbkit.source.files import Spot, notebook, span_of
 from nbkit.source.flow import callees
 from nbkit.source.flow.activations import Activation, definitions_of
 from nbkit.source.flow.callees import Does, may_be_tensor, may_keep
@@ -39,6 +39,7 @@ from nbkit.source.flow.points import (
     Used,
 )
 from nbkit.source.flow.spread import DIRECT, MANY, Spread, through
+from nbkit.source.loops import loops_of
 from nbkit.source.stack import Place
 
 
@@ -143,14 +144,19 @@ class _Follower(Spread):
 
     def _through_library(self, activation: Activation) -> None:
         """What a library read may be in what it gives the user, by ways that are not followed."""
+        way = MANY
         for inner in activation.outward():
             for caller, where in inner.callers[:1]:
+                if caller.library and (around := loops_of(where)):
+                    # The user gets nothing before this loop is over, so no step inside it depends on that.
+                    span = span_of(around[0])
+                    way = Way(many=True, ends=Loop(where.source.file, span.start[0], span.end[0]))
                 if not caller.library:
                     call = caller.piece.calls.get(caller.syntax(where)) if caller.piece else None  # type: ignore[arg-type]
                     if call is not None and not (does := self._does(caller, call)) & Does.SHOWS:
-                        self.to(caller, call.result, WHOLE, MANY)
+                        self.to(caller, call.result, WHOLE, way)
                         if does & Does.CHANGES_RECEIVER and may_keep(caller.meaning(call.receiver)):
-                            self.to(caller, call.changes[call.receiver], WHOLE, MANY)
+                            self.to(caller, call.changes[call.receiver], WHOLE, way)
                     return
 
     def happen(self, activation: Activation, event: Event, part: Part) -> None:
