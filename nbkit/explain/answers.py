@@ -130,13 +130,9 @@ def _cell(node: Node | None) -> int:
 
 def _with_others(explanations: list[Explanation]) -> Explanation:
     first, *others = explanations
-    also = [
-        f"Also: {explanation.mark}, at {explanation.node.source}."
-        for explanation in others[:_OTHER_MISTAKES]
-        if explanation.node
-    ]
+    also = [other.as_one_more() for other in others[:_OTHER_MISTAKES]]
     if more := len(others) - len(also):
-        also[-1] += f" `%graph` marks {more} more."
+        also[-1] += f" There {'is' if more == 1 else 'are'} {more} more, which `%health --full` lists."
     first.closing = [*first.closing, *also]
     return first
 
@@ -234,7 +230,7 @@ def _in_replay(recorded: History, incident: Incident, name: str, known: Value | 
 
 
 def about_gradient(history: History, value: Value) -> Report:
-    writers = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
+    writers = history.writers(-value.memory)
     if writers and writers[-1].deferred:
         gradient, exists = None, writers[-1].kind is Kind.BACKWARD
     else:

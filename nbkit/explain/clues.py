@@ -10,7 +10,8 @@ from typing import Any
 
 from nbkit.explain.explanation import Clue
 from nbkit.explain.history import History, is_from_outside
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Node, Value, dtype_text
+from nbkit.graph.ops import Family, is_a
 from nbkit.graph.origin import Frame, Run, Site
 from nbkit.source.constructors import made_at
 from nbkit.source.files import notebook, parsed
@@ -46,6 +47,12 @@ def _rows(value: Value) -> int:
     return value.shape[0] if value.shape and isinstance(value.shape[0], int) else 0
 
 
+def cast_clue(history: History, weight: Value) -> Clue:
+    """The line that gave a weight its dtype."""
+    casts = [node for node in history.writers(weight.memory) if is_a(node, Family.CAST)]
+    return Clue((casts[-1] if casts else weight).site, f"this makes the weights {dtype_text(weight.dtype)}")
+
+
 def op_clues(node: Node, note: str) -> list[Clue]:
     """A clue for an op. If one of torch's layers ran it, the line to change is that layer's constructor."""
     in_layer = node.scope is not None and node.stack and node.stack[-1].library
@@ -73,6 +80,19 @@ def block_clues(site: Site, note: str) -> list[Clue]:
         ]:
             return [Clue(_site_at(frame, max(around), lines), note)]
     return []
+
+
+def call_at(frame: Frame) -> ast.Call | None:
+    """The call that a frame was making, however many lines it takes."""
+    calls = (node for node in ast.walk(_parsed(_lines_of(frame))) if isinstance(node, ast.Call))
+    here = [
+        call
+        for call in calls
+        if frame.columns and (call.lineno, call.col_offset) == (frame.line, frame.columns[0])
+    ]
+    # In `f(x).g()` both calls begin at the same place.
+    ending = [call for call in here if frame.columns and call.end_col_offset == frame.columns[1]]
+    return next(iter(ending or here[-1:]), None)
 
 
 def number_line(number: float, site: Site, note: str) -> list[Clue]:

@@ -6,8 +6,9 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from nbkit.explain.history import History, has_named_layer, is_from_outside
+from nbkit.explain.history import History, has_named_layer, is_from_outside, title
 from nbkit.graph.node import Node, Value, type_text
 from nbkit.graph.origin import Frame, Site
 
@@ -26,6 +27,13 @@ class Clue:
     note: str
     # It only says "made here", which the table of operands may have said already.
     obvious: bool = False
+
+
+class Cause(NamedTuple):
+    """What lies behind a symptom: the lines, and what to do."""
+
+    clues: Sequence[Clue]
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,22 @@ class Explanation:
     # For the picture: a label for the node, and the shapes that differ from the recorded ones.
     mark: str = ""
     shapes: dict[Value, str] = field(default_factory=dict)
+
+    def as_one_more(self) -> str:
+        """One line, for below another finding."""
+        problem = self.headline.partition(": ")[2] or self.headline
+        return f"Also, at {self.node.source}: {problem}." if self.node else f"Also: {problem}."
+
+
+def mistake(problem: str, node: Node, mark: str, clues: Sequence[Clue], *closing: str) -> Explanation:
+    return Explanation(f"Likely mistake: {problem}", node, clues=clues, closing=closing, mark=mark)
+
+
+def mistake_in(node: Node, problem: str, mark: str, clues: Sequence[Clue], *closing: str) -> Explanation:
+    """The same, where one op is at fault."""
+    return Explanation(
+        f"Likely mistake in {title(node)}: {problem}", node, clues=clues, closing=closing, mark=mark
+    )
 
 
 def row_of(history: History, value: Value, remark: str = "") -> Row:

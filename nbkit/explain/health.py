@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import html
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nbkit.explain.explanation import LINES, Explanation, render, wrap
 from nbkit.explain.findings.checks import Findings
-from nbkit.explain.findings.gradient_sizes import stuck_word
 from nbkit.explain.findings.loss_curve import what_changed
+from nbkit.explain.findings.step_sizes import HEALTHY
 from nbkit.explain.findings.training import Training
 from nbkit.explain.report import Report
 from nbkit.observe.vitals import Signs
@@ -21,7 +22,7 @@ NO_TRAINING = (
 )
 _COLUMNS = ("layer", "gradient", "update/weight", "output spread", "dead or saturated")
 _KEY = (
-    "gradient: its norm, which should be of a like size in all layers. update/weight: healthy near 0.001. "
+    f"gradient: its norm, which should be of a like size in all layers. update/weight: healthy {HEALTHY}. "
     "output spread: the standard deviation, healthy near 1. Dead and saturated units pass no gradient back."
 )
 _FEWEST_ROWS, _LINES_DRAWN = 3, 4
@@ -33,6 +34,17 @@ Lines = dict[str, list[tuple[float, float]]]
 class _Chart:
     title: str
     lines: Lines
+    # What to give as its first and last value, if not its first and last point.
+    ends: tuple[float, float] | None = None
+
+    def row(self, steps: Sequence[float]) -> str:
+        """Its first line as text, with a character for the same steps as in every other row."""
+        from nbkit.draw.chart import sparkline
+
+        line = next(iter(self.lines.values()))
+        held = [line[max(bisect_right(line, step, key=lambda point: point[0]) - 1, 0)][1] for step in steps]
+        first, last = self.ends or (line[0][1], line[-1][1])
+        return f"{sparkline(held)}  {first:.3g} -> {last:.3g}"
 
 
 @dataclass(frozen=True)
@@ -48,14 +60,10 @@ class _Page:
     verdict: str
 
     def text(self, full: bool = False) -> str:
-        from nbkit.draw.chart import sparkline
-
         # The table says more of the layers than a line of text can.
-        series = [(c.title, [y for _, y in line]) for c in self.charts for line in list(c.lines.values())[:1]]
-        series = [(title, numbers) for title, numbers in series if not title.endswith("by layer")]
-        width = max(len(title) for title, _ in series)
-        top = [self.headline, ""]
-        top += [f"{title:{width}}  {sparkline(ys)}  {ys[0]:.3g} -> {ys[-1]:.3g}" for title, ys in series]
+        charts = [chart for chart in self.charts if not chart.title.endswith("by layer")]
+        width, steps = max(len(chart.title) for chart in charts), [x for x, _ in charts[0].lines["loss"]]
+        top = [self.headline, "", *(f"{chart.title:{width}}  {chart.row(steps)}" for chart in charts)]
         top += wrap(self.turn)
         bottom = ["", *self.verdict.splitlines()]
         room = len(self.rows) if full else max(LINES - len(top) - len(bottom) - 1, _FEWEST_ROWS + 1)
@@ -124,7 +132,7 @@ def _charts(trainings: Sequence[Training]) -> list[_Chart]:
             if training.chance
         ]
         lines: Lines = {"loss": [*training.points], **({"guessing": [*guess]} if guess else {})}
-        charts.append(_Chart(label(training, "loss"), lines))
+        charts.append(_Chart(label(training, "loss"), lines, (training.start, training.end)))
     training = trainings[0]
     if training.rates:
         charts.append(_Chart(label(training, "learning rate"), {"rate": [*training.rates]}))
@@ -159,13 +167,7 @@ def _rows(trainings: Sequence[Training]) -> list[Sequence[str]]:
     layers: dict[str, Signs] = {}
     step = 0
     for training in trainings:
-        readings = training.vitals.readings
-        # Once everything is NaN, the layers have nothing more to tell.
-        readings = [
-            r for r in readings if all(math.isfinite(s.gradient) for s in r.layers.values())
-        ] or readings
-        # The last reading may have come too late to see an update.
-        reading = next((reading for reading in reversed(readings[-4:]) if reading.moved), readings[-1])
+        reading = training.latest
         step = max(step, reading.step)
         layers |= {
             name: signs for name, signs in reading.layers.items() if name not in layers or signs.update
@@ -180,9 +182,7 @@ def _cells(name: str, signs: Signs) -> Sequence[str]:
     numbers = [
         "-" if number is None else f"{number:.2g}" for number in (signs.gradient, signs.ratio, signs.spread)
     ]
-    stuck = (
-        f"{signs.stuck:.0%} {stuck_word(signs.activation)} ({signs.activation})" if signs.activation else "-"
-    )
+    stuck = f"{signs.stuck:.0%} {signs.stuck_as} ({signs.activation})" if signs.activation else "-"
     return name, *numbers, stuck
 
 
@@ -208,9 +208,7 @@ def _verdict(findings: Findings) -> str:
     if not findings.explanations:
         return "\n".join(["Nothing looks wrong.", *findings.all_clear()])
     first, *others = findings.explanations
-    return "\n".join(
-        [*_brief(first), *(f"Also: {s.mark}, at {s.node.source}." for s in others[:2] if s.node)]
-    )
+    return "\n".join([*_brief(first), *(other.as_one_more() for other in others[:2])])
 
 
 def _brief(explanation: Explanation) -> list[str]:

@@ -59,7 +59,7 @@ def of_inner_gradient(history: History, value: Value, address: str, gradient: to
 
 def of_gradient(history: History, value: Value, gradient: torch.Tensor | None) -> tuple[Explanation, bool]:
     """The explanation of a gradient that exists, and whether something is wrong with it."""
-    touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
+    touched = history.writers(-value.memory)
     cleared = max((i for i, node in enumerate(touched) if node.resets), default=-1)
     passes = [node for node in touched[cleared + 1 :] if node.kind is Kind.BACKWARD]
     known = gradient is not None and readable(gradient)

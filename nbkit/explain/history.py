@@ -9,10 +9,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
-from nbkit.graph.depend import edges
+from nbkit.graph.depend import edges, is_view
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, is_a, plain
-from nbkit.graph.origin import Frame
+from nbkit.graph.origin import Frame, Scope
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
 
@@ -85,6 +85,12 @@ class History:
             value = earlier
         return value
 
+    def base(self, value: Value) -> Value:
+        """The tensor that a view, or a view of a view, looks at."""
+        while (node := self.maker(value)) is not None and is_view(node):
+            value = node.inputs[0]
+        return value
+
     def upstream(
         self, values: Iterable[Value], through: Callable[[Value], bool] = lambda value: True
     ) -> Iterator[Value]:
@@ -113,6 +119,17 @@ class History:
                     todo.extend(value for value in node.outputs if not value.is_weight)
                     yield node
 
+    def has_layer_after(self, node: Node) -> bool:
+        """Whether a node's result goes on into a trained layer. A bias is no layer."""
+        later = (
+            value for user in self.downstream(node.outputs) if user.kind is Kind.OP for value in user.inputs
+        )
+        return any(value.is_weight and value.requires_grad and len(value.shape) > 1 for value in later)
+
+    def writers(self, memory: int) -> list[Node]:
+        """The nodes that wrote to a memory. That of a gradient is minus that of its tensor."""
+        return [node for node in self.program.nodes if memory in node.writes and not node.error]
+
     def name(self, value: Value) -> str:
         """Its variable, or else the expression or the layer that made it."""
         if value.name:
@@ -136,6 +153,12 @@ def only_rearranges(node: Node) -> bool:
     """Whether its result holds nothing but numbers of its first operand."""
     copies = plain(node) in ("clone", "contiguous", "expand", "split", "chunk", "unbind")
     return copies or is_a(node, Family.MOVE | Family.RESHAPE | Family.INDEX | Family.CAST)
+
+
+def is_held(scope: Scope) -> bool:
+    """Whether the model knows of a layer that it calls: `parameters()` and `eval()` reach only those."""
+    model, layer = scope.outermost.module.get(), scope.module.get()
+    return model is None or any(module is layer for module in model.modules())
 
 
 def has_named_layer(node: Node) -> bool:

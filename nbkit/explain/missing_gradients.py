@@ -51,6 +51,20 @@ def cut_by(node: Node, result: Value) -> tuple[str, str]:
     )
 
 
+def rebound_weight(history: History, node: Node) -> Value | None:
+    """The `w` of `w = w - rate * w.grad`."""
+    weight = next((value for value in node.inputs if value.is_weight and value.requires_grad), None)
+    uses_gradient = weight and any(value.memory == -weight.memory for value in history.upstream(node.inputs))
+    return weight if uses_gradient and not node.writes else None
+
+
+def update_in_place(name: str) -> str:
+    return (
+        f"Update it in place, under `torch.no_grad()`: write `{name} -= ...`, not `{name} = {name} - ...`. "
+        f"After that, clear its gradient with `{name}.grad = None`."
+    )
+
+
 def through_python(history: History, upstream: Sequence[Value]) -> list[Clue]:
     """A tensor built from numbers, just after Python read a tensor that had a gradient."""
     for value in upstream:
@@ -85,6 +99,10 @@ def missing_gradient(history: History, value: Value) -> Explanation:
         node = node or history.program.producer.get(value)
         return Explanation(headline, node, [row_of(history, value)], clues, [advice])
 
+    if maker is not None and (weight := rebound_weight(history, maker)):
+        return explanation(
+            "its update replaced it with a new tensor", maker, update_in_place(history.name(weight))
+        )
     if not value.requires_grad:
         if maker and any(operand.requires_grad for operand in maker.inputs):
             note, advice = cut_by(maker, value)
@@ -92,7 +110,7 @@ def missing_gradient(history: History, value: Value) -> Explanation:
         advice = "Make it with `requires_grad=True`, or call `.requires_grad_()` before it is used."
         clues = [clue for clue in untracked(history, value) if clue.site is not value.site]
         return explanation(f"{name} does not require a gradient", None, advice, clues)
-    touched = [node for node in history.program.nodes if -value.memory in node.writes and not node.error]
+    touched = history.writers(-value.memory)
     filled = [node for node in touched if node.kind is Kind.BACKWARD]
     if maker is not None and not filled:
         advice = (

@@ -24,6 +24,7 @@ from nbkit.observe.vitals import Change, Reading, Signs, Vitals, keep_largest
 # The next reading comes after another 1/_THINNING of the steps so far.
 _THINNING = 3
 _READINGS = 96
+_EARLY = 4
 # How many losses may stay on a GPU before they are read.
 _UNREAD = 64
 # How many steps a reading waits for an update.
@@ -54,9 +55,10 @@ class Monitor:
         self._rate: float | None = None
         self._unread: list[torch.Tensor] = []
         self._level = self._scatter = 0.0
-        # The reading that waits for its update, and a sample of each layer's weight at that time.
+        # The reading that waits for its update, and a sample of each layer's weight and gradient at that time.
         self._waiting: Reading | None = None
         self._samples: dict[str, torch.Tensor] = {}
+        self._slopes: dict[str, torch.Tensor] = {}
         # By memory: the layer that a weight belongs to, and the last layer behind a result.
         self._layer_of: dict[int, str] = {}
         self._behind: dict[int, str] = {}
@@ -161,6 +163,11 @@ class Monitor:
 
     def _read(self, step: int, layers: dict[str, list[Trained]], scale: torch.Tensor | None) -> None:
         self._samples = {name: signs.sample_of(group[0].tensor) for name, group in layers.items()}
+        # The first few updates tell which way they go.
+        early = layers.items() if step < _EARLY else ()
+        self._slopes = {
+            name: signs.sample_of(g[0].gradient) for name, g in early if not g[0].gradient.is_sparse
+        }
         scalars = [signs.norm(weight.gradient) for group in layers.values() for weight in group]
         scalars += map(signs.norm, self._samples.values())
         scalars += [*self._spreads.values(), *(share for _, share in self._stuck.values())]
@@ -200,9 +207,13 @@ class Monitor:
         }
         for name, length in zip(changes, signs.as_numbers([*map(signs.norm, changes.values())])):
             reading.layers[name].update = signs.root_mean_square(length, len(changes[name]))
+        sloped = [name for name in changes if name in self._slopes and reading.layers[name].update]
+        cosines = [signs.cosine(changes[name], self._slopes[name]) for name in sloped]
+        for name, cosine in zip(sloped, signs.as_numbers(cosines)):
+            reading.layers[name].uphill = cosine if math.isfinite(cosine) else None
         reading.waited = waited
         if reading.moved or waited >= _PATIENCE:
-            self._waiting, self._samples = None, {}
+            self._waiting, self._samples, self._slopes = None, {}, {}
         if reading.moved and self._optimizer is None:
             optimizer = self._optimizer_among(nodes)
             self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)

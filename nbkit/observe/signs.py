@@ -56,6 +56,10 @@ def norm(tensor: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize < 4 else None)
 
 
+def cosine(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first / norm(first)) @ (second / norm(second))
+
+
 def root_mean_square(length: float, count: int) -> float:
     return length / math.sqrt(count)
 

@@ -78,6 +78,8 @@ class Signs:
     weight: float
     slope: float
     update: float | None = None
+    # The cosine between the update and the gradient: -1 for plain gradient descent.
+    uphill: float | None = None
     # The standard deviation of its output.
     spread: float | None = None
     # The activation that follows it, and the share of units that are dead or saturated there.
@@ -88,6 +90,10 @@ class Signs:
     def ratio(self) -> float | None:
         """The update against the weight."""
         return None if self.update is None or not self.weight else self.update / self.weight
+
+    @property
+    def stuck_as(self) -> str:
+        return "dead" if (self.activation or "").startswith("relu") else "saturated"
 
 
 @dataclass

@@ -11,9 +11,11 @@ from nbkit.explain.missing_gradients import (
     cut_by,
     not_reached,
     reached_by,
+    rebound_weight,
     roots_of,
     through_python,
     untracked,
+    update_in_place,
 )
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, arguments, is_a
@@ -55,7 +57,7 @@ def _no_gradient(case: Case, root: Value) -> Diagnosis:
     for value in upstream:
         node = case.maker(value)
         if node and not value.requires_grad and any(operand.requires_grad for operand in node.inputs):
-            if rebound := _rebound(case, node, value):
+            if rebound := _rebound(case, node):
                 return rebound
             note, advice = cut_by(node, value)
             problem = f"cannot reach the weights: the gradient of {case.code(root)} is cut off on the way"
@@ -72,16 +74,14 @@ def _no_gradient(case: Case, root: Value) -> Diagnosis:
     return Diagnosis(problem, "Unfreeze the weights that you want to train." if weights else advice, clues)
 
 
-def _rebound(case: Case, node: Node, result: Value) -> Diagnosis | None:
+def _rebound(case: Case, node: Node) -> Diagnosis | None:
     """`w = w - rate * w.grad` under `no_grad`. Moving that out of the block would only fail in another way."""
-    weight = next((value for value in node.inputs if value.is_weight and value.requires_grad), None)
-    if weight is None or all(value.memory != -weight.memory for value in case.upstream([result])):
+    if (weight := rebound_weight(case, node)) is None:
         return None
     name = case.name(weight)
     return Diagnosis(
         f"cannot reach `{name}`: its update replaced it with a tensor that requires no gradient",
-        f"Update it in place, still under `no_grad`: write `{name} -= ...`, not `{name} = {name} - ...`. "
-        f"After that, clear its gradient with `{name}.grad = None`.",
+        update_in_place(name),
         [Clue(node.site, f"this makes a new tensor, and leaves the trained `{name}` behind")],
     )
 

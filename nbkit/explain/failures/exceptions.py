@@ -11,6 +11,7 @@ from nbkit.explain import tracebacks
 from nbkit.explain.clues import assignment_clues
 from nbkit.explain.explanation import Clue, Explanation, row_of
 from nbkit.explain.history import History
+from nbkit.explain.missing_gradients import missing_gradient
 from nbkit.explain.nans import explanations as nans
 from nbkit.explain.nans.births import trouble_of
 from nbkit.explain.numbers import summary
@@ -18,8 +19,10 @@ from nbkit.explain.report import Report, report_of
 from nbkit.graph.node import Node, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.observe.evidence import readable
+from nbkit.observe.trace import Recorded
 
 _NAMES = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
+_GRADIENTS = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\.grad\b")
 _HEADLINE = 140
 
 
@@ -42,6 +45,8 @@ def explain_exception(
     if "\n" not in said and 0 < len(said) < _HEADLINE:
         headline, said = f"{headline}: {said}", ""
     clues, advice = _of_loader(error, items, site)
+    if not advice:
+        clues, advice = _of_missing_gradient(history, site, items, known)
     if not advice:
         clues, advice = _of_nan(error, history, values, known)
     rows = [row_of(history, value, _held(history, value)) for value in dict.fromkeys(values)]
@@ -69,6 +74,19 @@ def _of_loader(error: BaseException, items: dict[str, object], site: Site) -> tu
             "`collate_fn=lambda batch: nn.utils.rnn.pad_sequence(batch, batch_first=True)`."
         )
     return clues, ""
+
+
+def _of_missing_gradient(
+    history: History, site: Site, items: dict[str, object], known: Callable[[object], Value | None]
+) -> tuple[list[Clue], str]:
+    """Python's own error at `w -= rate * w.grad`, where that gradient is None."""
+    for name in _GRADIENTS.findall(site.source.text):
+        value = known(items.get(name))
+        if value is not None and Recorded().own_gradient(value) is None:
+            found = missing_gradient(history, history.program.own(value))
+            here = [Clue(found.node.site, "this is why it has no gradient")] if found.node else []
+            return [*here, *found.clues], f"{found.headline}. {found.closing[-1]}"
+    return [], ""
 
 
 def _of_nan(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nbkit.explain.explanation import Explanation, wrap
 from nbkit.explain.findings import (
+    batches,
     loop_order,
     loss_curve,
     loss_inputs,
@@ -42,6 +43,7 @@ CHECKS = (
     Check("what the losses are given", loss_inputs.find, quick=True),
     Check("how gradients are cleared and used", loop_order.find, quick=True),
     Check("that every weight is trained", untrained_weights.find, quick=True),
+    Check("that inputs and targets are shuffled together", batches.find),
     Check("attention masks", masks.find),
     Check("that samples stay apart", sample_mixing.find),
     Check("the course of the loss, gradients and updates", loss_curve.find),

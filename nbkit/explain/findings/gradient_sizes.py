@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import islice
 from statistics import median
 
 from nbkit.explain.clues import op_clues
-from nbkit.explain.explanation import Clue, Explanation
+from nbkit.explain.explanation import Cause, Clue, Explanation, mistake
 from nbkit.explain.findings.input_scale import unscaled_input
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Unchecked
-from nbkit.explain.findings.training import Training
-from nbkit.explain.history import History, title
+from nbkit.explain.findings.training import FEW, Training
+from nbkit.explain.history import title
 from nbkit.explain.numbers import summary
+from nbkit.explain.optimizers import rate_clues
 from nbkit.graph.node import Node, Value
-from nbkit.graph.ops import Family, is_a, plain
+from nbkit.graph.ops import Family, arguments, is_a, plain
 from nbkit.observe.trace import Trace
 
 # The first layer's gradient against the last one's.
 _VANISHED, _EXPLODED = 1e-4, 1e3
 _HUGE = 1e6
-_MOSTLY = 0.9
 
 
 def all_zero(inquiry: Inquiry, training: Training) -> Explanation | None:
@@ -34,16 +35,21 @@ def all_zero(inquiry: Inquiry, training: Training) -> Explanation | None:
     zero = [
         name for name in layers if all(name in r.layers and not r.layers[name].gradient for r in readings)
     ]
-    if not zero or training.end < 1e-3 * training.start or (training.chance and training.has_learned):
+    if not zero or training.end < 1e-3 * training.start:
         return None
-    found = None
+    stop = None
     with contextlib.suppress(Unchecked):
-        trace = inquiry.probe(training.loss, history=history).gradients(training.loss)
-        found = _where_it_stops(
-            training, trace, {training.weights[name] for name in zero if name in training.weights}
-        )
-    # An expert that no sample is sent to has no gradient either.
-    if found is None and len(zero) < len(layers):
+        trace = inquiry.trial_of(training)
+        stop = _where_it_stops(training, trace, {training.weights[n] for n in zero if n in training.weights})
+    # In a run that learns, a flat stretch is most likely a hinge that is satisfied.
+    if training.chance and training.has_learned and not (stop and is_a(stop[0], Family.FLAT)):
+        return None
+    from_the_start = not any(
+        name in r.layers and r.layers[name].gradient for r in training.vitals.readings for name in zero
+    )
+    found = stop and _stopper(training, *stop, trace, from_the_start)
+    # An expert that no sample is sent to has no gradient either, and nor has a loss at its very minimum.
+    if found is None and (len(zero) < len(layers) or not from_the_start):
         return None
     since = training.vitals.readings[-1].step
     for reading in reversed(training.vitals.readings):
@@ -56,20 +62,14 @@ def all_zero(inquiry: Inquiry, training: Training) -> Explanation | None:
         f"It has been so {f'since step {since:,}' if since else 'from the first step'}, so nothing is "
         f"learned there.{more}"
     )
-    clues, advice = found or (
-        [],
-        "Look for an op between the weights and the loss that is flat, such as a ReLU.",
-    )
-    if unscaled := unscaled_input(history, [training.loss]):
+    clues, advice = found or Cause([], "Look for a flat op between the weights and the loss, such as a ReLU.")
+    if not (stop and is_a(stop[0], Family.FLAT)) and (unscaled := unscaled_input(history, [training.loss])):
         clues, advice = [*clues[:1], *unscaled.clues], unscaled.advice
-    headline = f"Likely mistake: {which} zero"
-    return Explanation(
-        headline, training.backward, clues=clues, closing=[evidence, advice], mark="gradients are zero"
-    )
+    return mistake(f"{which} zero", training.backward, "gradients are zero", clues, evidence, advice)
 
 
-def _where_it_stops(training: Training, trace: Trace, weights: set[Value]) -> tuple[list[Clue], str] | None:
-    """The op nearest to the loss that gets a gradient, and passes zeros on toward these weights."""
+def _where_it_stops(training: Training, trace: Trace, weights: set[Value]) -> tuple[Node, Value] | None:
+    """The op nearest to the loss that gets a gradient, and its operand that gets zeros for these weights."""
     history = training.history
     for value in history.upstream([training.loss], lambda value: value.requires_grad):
         node, arriving = history.maker(value), trace.gradient(value)
@@ -82,72 +82,63 @@ def _where_it_stops(training: Training, trace: Trace, weights: set[Value]) -> tu
                 and not passed.any()
                 and not weights.isdisjoint(history.upstream([operand]))
             ):
-                return _stopper(training, node, operand, trace)
+                return node, operand
     return None
 
 
-def _stopper(training: Training, node: Node, operand: Value, trace: Trace) -> tuple[list[Clue], str] | None:
+def _stopper(training: Training, node: Node, operand: Value, trace: Trace, always: bool) -> Cause | None:
+    """`always` is whether it has been so from the first step."""
     history, held = training.history, trace.tensor(operand)
     given = "" if held is None else f": its input is {summary(held)}"
     clues = op_clues(node, f"{plain(node)} passes no gradient back{given}")
+    flat = f"{title(node)} is flat for these inputs"
     if is_a(node, Family.FLAT):
-        return (
-            clues,
-            f"`{node.op}` is flat almost everywhere. Train on the smooth value, and use it only afterwards.",
+        advice = (
+            f"`{node.op}` is flat almost everywhere. Train on the smooth value, and use it only afterwards."
         )
-    if is_a(node, Family.SOFTMAX) and 1 in (node.shape or ()):
-        return (
-            clues,
-            "The softmax of a single number is always 1. Use `sigmoid` for one output, or another `dim`.",
+    elif is_a(node, Family.SOFTMAX) and 1 in (node.shape or ()):
+        advice = "The softmax of a single number is always 1. Use `sigmoid` for one output, or another `dim`."
+    elif is_a(node, Family.DROPOUT) and arguments(node).get("p") == 1:
+        advice = "`p` is the share that is dropped, not the share that is kept. Try `p=0.1`."
+    elif not (is_a(node, Family.ACTIVATION | Family.SOFTMAX) or plain(node) == "clamp"):
+        return _zero_weights(training, [value for value in node.tensors if value is not operand], trace)
+    elif not history.has_layer_after(node):
+        advice = f"{flat}. Remove it: the last layer needs no activation here."
+    elif always:
+        layer = list(islice((v for v in history.upstream([operand]) if v.is_weight and v.requires_grad), 2))
+        starts = [clue for weight in layer for clue in training.initialised(weight)]
+        clues = [clues[0], *starts, *clues[1:]]
+        advice = (
+            f"{flat}, so its units are dead. Start the layer before it with small weights and a bias near 0."
         )
-    if is_a(node, Family.ACTIVATION | Family.SOFTMAX) or plain(node) == "clamp":
-        if not _has_layer_after(history, node):
-            return (
-                clues,
-                f"{title(node)} is flat for these inputs. Remove it: the last layer needs no activation here.",
-            )
-        return clues, (
-            f"{title(node)} is flat for these inputs, so its units are dead. Lower the learning rate and make "
-            "the model again, or use `LeakyReLU`, which is flat nowhere."
+    else:
+        clues = [clues[0], *(rate_clues(history, training.update) if training.update else ()), *clues[1:]]
+        advice = (
+            f"{flat}, so its units are dead. Lower the learning rate and make the model again, or use "
+            "`LeakyReLU`, which is flat nowhere."
         )
-    others = [(value, trace.tensor(value)) for value in node.tensors if value is not operand]
-    behind = [v for value, t in others if t is not None and not t.any() for v in history.upstream([value])]
-    if weight := next((v for v in behind if v.is_weight and v.requires_grad and len(v.shape) > 1), None):
-        clues = [
-            Clue(c.site, f"{history.code(weight)} starts as all zeros") for c in training.initialised(weight)
-        ]
-        return (
-            clues,
-            "A gradient that goes through zeros becomes zero. Start the weights at small random numbers.",
-        )
-    # A term of the loss that is multiplied by zero is switched off on purpose.
-    return None
+    return Cause(clues, advice)
 
 
-def _has_layer_after(history: History, node: Node) -> bool:
-    later = history.downstream(node.outputs)
-    return any(value.is_weight and value.requires_grad for user in later for value in user.inputs)
-
-
-def stuck_layer(training: Training) -> str:
-    """A sentence on the layer whose units are nearly all dead or saturated, if there is one."""
-    for name, signs in training.vitals.readings[-1].layers.items():
-        if signs.stuck is not None and signs.stuck > _MOSTLY and signs.activation:
-            return (
-                f"{signs.stuck:.0%} of the {signs.activation} units after `{name}` are "
-                f"{stuck_word(signs.activation)}."
-            )
-    return ""
-
-
-def stuck_word(activation: str) -> str:
-    return "dead" if activation.startswith("relu") else "saturated"
+def _zero_weights(training: Training, factors: list[Value], trace: Trace) -> Cause | None:
+    """None for a term of the loss that is multiplied by zero: that is switched off on purpose."""
+    history = training.history
+    zeros = [value for value in factors if (held := trace.tensor(value)) is not None and not held.any()]
+    weight = next(
+        (v for v in history.upstream(zeros) if v.is_weight and v.requires_grad and len(v.shape) > 1), None
+    )
+    if weight is None:
+        return None
+    return Cause(
+        [Clue(c.site, f"{history.code(weight)} starts as all zeros") for c in training.initialised(weight)],
+        "A gradient that goes through zeros becomes zero. Start the weights at small random numbers.",
+    )
 
 
 def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     """Gradients that shrink or grow on their way back, in a run that does not learn."""
     readings = training.vitals.readings[1:]
-    if training.vitals.steps < 10 or training.has_learned or not training.has_level or not readings:
+    if training.vitals.steps < FEW or training.has_learned or not training.has_level or not readings:
         return None
     names = [
         name
@@ -164,15 +155,18 @@ def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     vanishes = first < _VANISHED * last
     if not vanishes and first < _EXPLODED * last and first < _HUGE:
         return None
-    evidence = (
-        f"The gradient's norm is {last:.2g} at the last layer, `{names[-1]}`, and {first:.2g} at the "
-        f"first, `{names[0]}`."
-    )
-    evidence = evidence if len(names) > 1 else f"The norm of the gradient of `{names[0]}` is {first:.2g}."
+    # As `%health` shows them.
+    first, last = (training.latest.layers[name].gradient for name in (names[0], names[-1]))
+    evidence = f"The norm of the gradient of `{names[0]}` is {first:.2g}."
+    if len(names) > 1:
+        evidence = (
+            f"The gradient's norm is {last:.2g} at the last layer, `{names[-1]}`, and {first:.2g} at the "
+            f"first, `{names[0]}`."
+        )
     clues: list[Clue] = []
     advice = "Use fewer layers, a `LayerNorm` between them, or residual connections."
     with contextlib.suppress(Unchecked):
-        trace = inquiry.probe(training.loss, history=training.history).gradients(training.loss)
+        trace = inquiry.trial_of(training)
         if found := _where_it_changes(training, trace, vanishes):
             node, count, factor = found
             times = f"each of {count} such ops" if count > 1 else "it"
@@ -195,15 +189,9 @@ def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     if unscaled := unscaled_input(training.history, [training.loss]):
         clues, advice = [*unscaled.clues, *clues], unscaled.advice
     what = "vanish" if vanishes else "explode"
-    headline = f"Likely mistake: the gradients {what} on their way back"
-    progress = f"The loss went from {training.start:.3g} to {training.end:.3g}."
-    return Explanation(
-        headline,
-        training.backward,
-        clues=clues,
-        closing=[f"{evidence} {progress}", advice],
-        mark=f"gradients {what}",
-    )
+    evidence += f" The loss went from {training.start:.3g} to {training.end:.3g}."
+    problem = f"the gradients {what} on their way back"
+    return mistake(problem, training.backward, f"gradients {what}", clues, evidence, advice)
 
 
 def _where_it_changes(training: Training, trace: Trace, shrinks: bool) -> tuple[Node, int, float] | None:
@@ -222,4 +210,7 @@ def _where_it_changes(training: Training, trace: Trace, shrinks: bool) -> tuple[
     worst = max(by_op.values(), key=lambda found: sign * sum(change for _, change in found), default=None)
     if worst is None:
         return None
-    return worst[0][0], len(worst), math.exp(median(change for _, change in worst))
+    # A recurrent net has one line that does it many times, and a last layer that has no part in it.
+    line = Counter(node.source for node, _ in worst).most_common(1)[0][0]
+    node = next(node for node, _ in worst if node.source == line)
+    return node, len(worst), math.exp(median(change for _, change in worst))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from nbkit.explain.clues import made_here
-from nbkit.explain.explanation import Clue
+from nbkit.explain.explanation import Cause, Clue
 from nbkit.explain.history import History, only_rearranges
 from nbkit.graph.node import Value
 from nbkit.graph.ops import Family, is_a, plain
@@ -16,12 +15,7 @@ from nbkit.observe.evidence import readable
 _LARGE = 15.0
 
 
-class Unscaled(NamedTuple):
-    clues: list[Clue]
-    advice: str
-
-
-def unscaled_input(history: History, results: Sequence[Value]) -> Unscaled | None:
+def unscaled_input(history: History, results: Sequence[Value]) -> Cause | None:
     """The data behind some results that meets a weight, if its numbers are large."""
     for value in history.upstream(results, lambda value: value.requires_grad):
         node = history.maker(value)
@@ -40,7 +34,7 @@ def _is_trained(history: History, value: Value) -> bool:
     return value.requires_grad and (value.is_weight or value.memory in history.program.state)
 
 
-def _judge(history: History, batch: Value) -> Unscaled | None:
+def _judge(history: History, batch: Value) -> Cause | None:
     trail = [batch]
     while (node := history.maker(trail[-1])) and only_rearranges(node) and plain(node) != "clone":
         trail.append(node.inputs[0])
@@ -59,7 +53,7 @@ def _judge(history: History, batch: Value) -> Unscaled | None:
         if len(batch.shape) <= 2
         else f"({name} - {name}.mean()) / {name}.std()"
     )
-    return Unscaled(
+    return Cause(
         [Clue(clue.site, clue.note) for clue in made_here(history, data, span)],
         f"The input {history.code(data)} {span}, and the weights and the learning rate expect numbers "
         f"near 1. Standardise it, as in `{how}`, and make the model again.",

@@ -25,6 +25,7 @@ class Inquiry(History):
             m for m in monitors if m.vitals.steps and not (m.site.run.replaced and not m.program())
         ]
         self._clock = Clock()
+        self._trials: dict[Training, Trace] = {}
         # What is worth knowing, but is no likely mistake.
         self.remarks: list[str] = []
 
@@ -49,6 +50,14 @@ class Inquiry(History):
 
     def probe(self, *roots: Value, history: History | None = None) -> Probe:
         return Probe(history or self, roots, self._clock)
+
+    def trial_of(self, training: Training) -> Trace:
+        """The values and gradients of a training's last pass, with the weights as they are now."""
+        if training not in self._trials:
+            self._trials[training] = self.probe(training.loss, history=training.history).gradients(
+                training.loss
+            )
+        return self._trials[training]
 
     def contents(self, *values: Value) -> list[torch.Tensor]:
         """What some values held: as they were kept, or else from a trial."""

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import islice
 
 import torch
 
-from nbkit.explain.clues import number_clues
-from nbkit.explain.explanation import Clue, Explanation, row_of
+from nbkit.explain.clues import assignment_clues
+from nbkit.explain.explanation import Clue, Explanation, mistake, row_of
 from nbkit.explain.history import History
+from nbkit.explain.optimizers import is_step
+from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import Role, facts, plain
 from nbkit.graph.origin import Site
-from nbkit.graph.structure import leaves
 from nbkit.observe.monitor import optimizer_of
+from nbkit.observe.trainings import scaling_of
 from nbkit.source.constructors import made_at
 
 # The ops that replace all that a tensor held.
@@ -36,26 +39,7 @@ def find(history: History) -> Iterator[Explanation]:
     yield from _stale_gradients(history)
     yield from _thrown_away(history)
     yield from _never_stepped(history)
-
-
-def rate_clues(history: History, update: Node) -> list[Clue]:
-    """Where the learning rate was chosen: for an optimizer, or in `w -= rate * w.grad`."""
-    if (optimizer := optimizer_of(update)) is not None:
-        rate, site = optimizer.defaults.get("lr"), optimizer_site(update)
-        return [Clue(site, f"the learning rate is {rate}"), *number_clues(rate, site)] if site else []
-    nodes = [update, *filter(None, map(history.maker, islice(history.upstream(update.inputs), _NEARBY)))]
-    same_line = [node for node in nodes if node.source.line == update.source.line]
-    rates = [abs(number) for node in same_line for number in leaves((node.args, node.kwargs), float)]
-    return number_clues(rates[0], update.site) if rates else []
-
-
-def optimizer_site(step: Node) -> Site | None:
-    optimizer = optimizer_of(step)
-    return None if optimizer is None else made_at.get(optimizer)
-
-
-def is_step(node: Node) -> bool:
-    return optimizer_of(node) is not None
+    yield from _never_differentiated(history)
 
 
 def _clears(node: Node) -> bool:
@@ -70,12 +54,15 @@ def _stale_gradients(history: History) -> list[Explanation]:
     for node in history.program.nodes:
         if facts(node).role is Role.GRADIENT:
             ledger.read.update(-value.memory for value in node.outputs)
-        elif node.writes and not node.error:
+            continue
+        if node.kind is Kind.OP and not is_view(node):
+            ledger.used.update(-v.memory for v in node.inputs if v.memory < 0 and v.memory not in node.writes)
+        if node.writes and not node.error:
             ledger.note_gradients(node)
             ledger.note_update(node)
     if not ledger.explanations and any(node.op == "placeholder" for node in history.program.nodes):
         ledger.note_next_run()
-    return list(ledger.explanations.values())
+    return list(ledger.explanations.values()) or list(_mostly_wasted(history, ledger))
 
 
 class _Ledger:
@@ -85,6 +72,12 @@ class _Ledger:
         self.explanations: dict[Site, Explanation] = {}
         # The memories whose gradient some code has taken in hand since the last backward pass.
         self.read: set[int] = set()
+        # Of those, the ones that an op has computed with.
+        self.used: set[int] = set()
+        # By backward pass: the update that used its gradients, or else the node that cleared them unseen.
+        self.updates: dict[Node, Node] = {}
+        self.clearings: dict[Node, Node] = {}
+        self._gathered: dict[int, list[Node]] = defaultdict(list)
         self._states: dict[int, _Gradient] = {}
         # The node that last put each gradient into each state.
         self._last: dict[tuple[int, _Gradient], Node] = {}
@@ -95,11 +88,17 @@ class _Ledger:
             state = self._states.get(memory)
             if node.kind is Kind.BACKWARD:
                 self.read.discard(memory)
+                self.used.discard(memory)
+                self._gathered[memory].append(node)
                 if state is not _Gradient.PILED:
                     self._enter(memory, _Gradient.PILED if state is _Gradient.USED else _Gradient.FRESH, node)
             elif _clears(node):
                 self._ever_cleared.add(memory)
-                if state is _Gradient.FRESH and node.resets:
+                for backward in self._gathered.pop(memory, ()):
+                    if memory not in self.read:
+                        self.clearings[backward] = node
+                zeroed = plain(node) == "zero" and memory not in self.used
+                if state is _Gradient.FRESH and (node.resets or zeroed):
                     self._enter(memory, _Gradient.WIPED, node)
                 elif state is not _Gradient.WIPED:
                     self._states.pop(memory, None)
@@ -111,6 +110,7 @@ class _Ledger:
             return
         held = [m for m in node.writes if m in self._states and (m in self.read or not by_hand)]
         for memory in held:
+            self.updates.update(dict.fromkeys(self._gathered.pop(memory, ()), node))
             earlier = self._last.get((memory, _Gradient.USED), node)
             # Code that only nudges a weight between two passes is no second update.
             repeated = earlier.source == node.source or (is_step(node) and is_step(earlier))
@@ -120,7 +120,8 @@ class _Ledger:
             if self._states[memory] is not _Gradient.WIPED:
                 self._enter(memory, _Gradient.USED, node)
         # One step with no gradients can be a batch that was skipped on purpose, but not the first.
-        if held and not by_hand and not any((memory, _Gradient.USED) in self._last for memory in held):
+        never = not any((memory, _Gradient.USED) in self._last for memory in held)
+        if held and never and (not by_hand or held[0] in self.used):
             clearing, backward = (self._last[held[0], state] for state in (_Gradient.WIPED, _Gradient.FRESH))
             self._report(_wiped(clearing, backward, node))
 
@@ -142,26 +143,61 @@ class _Ledger:
 
 def _piled(backward: Node, update: Node, note: str) -> Explanation:
     how = "Call `zero_grad()` on the optimizer" if is_step(update) else "Clear each one with `.grad = None`"
-    return Explanation(
-        "Likely mistake: gradients pile up from step to step, because nothing clears them",
+    return mistake(
+        "gradients pile up from step to step, because nothing clears them",
         backward,
-        clues=[Clue(update.site, note)],
-        closing=[f"A backward pass adds to the gradients that are there. {how} once in every step."],
-        mark="gradients pile up",
+        "gradients pile up",
+        [Clue(update.site, note)],
+        f"A backward pass adds to the gradients that are there. {how} once in every step.",
     )
 
 
 def _wiped(clearing: Node, backward: Node, step: Node) -> Explanation:
-    return Explanation(
-        "Likely mistake: the gradients are cleared before the optimizer has used them",
+    return mistake(
+        f"the gradients are cleared before the {'optimizer' if is_step(step) else 'update'} has used them",
         clearing,
-        clues=[
+        "clears unused gradients",
+        [
             Clue(step.site, "this finds no gradients, and changes nothing"),
             Clue(backward.site, "this computed them"),
         ],
-        closing=["The order is: clear the gradients, run the backward pass, then step."],
-        mark="clears unused gradients",
+        "The order is: clear the gradients, run the backward pass, then step.",
     )
+
+
+def _mostly_wasted(history: History, ledger: _Ledger) -> Iterator[Explanation]:
+    """A loop that clears on every pass, and updates on only a few."""
+    wasted = {backward: node for backward, node in ledger.clearings.items() if backward not in ledger.updates}
+    for site, count in Counter(backward.site for backward in wasted).items():
+        served = [backward for backward in ledger.updates if backward.site is site]
+        # A gradient scaler skips steps on purpose.
+        if (
+            not served
+            or count < max(len(served), 2 * _PASSES)
+            or scaling_of(served[-1], history.before(served[-1]))
+        ):
+            continue
+        update, last = ledger.updates[served[-1]], next(b for b in reversed(wasted) if b.site is site)
+        clues = [
+            Clue(wasted[last].site, "this clears the gradients on every pass"),
+            Clue(site, "this computes them"),
+        ]
+        advice = "To gather several passes into one update, clear the gradients only after that update."
+        if _loops(update) < _loops(last):
+            advice = "The update is outside the loop over the batches. Indent it as far as the backward pass."
+        elif not is_step(update) and served[-1].repeat == 0:
+            clues = assignment_clues(update.source.text.split()[0].partition(".")[0], update.site, "")
+            advice = "`parameters()` can be gone through only once. Call it anew on each pass, or keep a `list` of it."
+        evidence = (
+            f"An update used the gradients of only {len(served)} of {len(served) + count} backward passes."
+        )
+        yield mistake(
+            "most gradients are thrown away unused", update, "runs too seldom", clues, evidence, advice
+        )
+
+
+def _loops(node: Node) -> int:
+    return sum(len(frame.loops) for frame in node.stack)
 
 
 def _thrown_away(history: History) -> Iterator[Explanation]:
@@ -172,7 +208,7 @@ def _thrown_away(history: History) -> Iterator[Explanation]:
     for node in last.values():
         if not node.repeat or node.site in used or len(node.inputs) != 2 or not node.outputs:
             continue
-        weight = history.entry(node.inputs[0], lambda value, node=node: value.memory == node.inputs[0].memory)
+        weight = history.base(node.inputs[0])
         steps = islice(history.upstream(node.inputs[1:]), _NEARBY)
         if (
             weight.is_weight
@@ -180,18 +216,13 @@ def _thrown_away(history: History) -> Iterator[Explanation]:
             and any(v.memory == -weight.memory for v in steps)
         ):
             name = node.name or "p"
-            yield Explanation(
-                "Likely mistake: the update makes a new tensor, and the weights never change",
-                node,
-                [row_of(history, weight)],
-                closing=[
-                    (
-                        f"`{name} = ...` only points that variable elsewhere. Write `{name} -= ...`, "
-                        "inside `with torch.no_grad():`."
-                    )
-                ],
-                mark="changes nothing",
-            )
+            advice = f"`{name} = ...` only points that variable elsewhere. Write `{name} -= ...`,"
+            if not node.name:
+                advice = f"Nothing keeps the result of this `{node.op}`. Write `{name} -= ...`,"
+            problem = "the update makes a new tensor, and the weights never change"
+            found = mistake(problem, node, "changes nothing", [], f"{advice} inside `with torch.no_grad():`.")
+            found.rows = [row_of(history, weight)]
+            yield found
 
 
 def _never_stepped(history: History) -> Iterator[Explanation]:
@@ -214,11 +245,33 @@ def _never_stepped(history: History) -> Iterator[Explanation]:
         if isinstance(optimizer, torch.optim.Optimizer) and not optimizer.state:
             held = {id(p) for group in optimizer.param_groups for p in group["params"]}
             if weights <= held and not any(optimizer_of(node) is optimizer for node in nodes):
-                yield Explanation(
-                    "Likely mistake: the gradients are computed, but nothing updates the weights",
+                yield mistake(
+                    "the gradients are computed, but nothing updates the weights",
                     backward,
-                    clues=[Clue(site, "this optimizer never takes a step")],
-                    closing=["Call its `.step()` after the backward pass, with the brackets."],
-                    mark="no update follows",
+                    "no update follows",
+                    [Clue(site, "this optimizer never takes a step")],
+                    "Call its `.step()` after the backward pass, with the brackets.",
                 )
                 return
+
+
+def _never_differentiated(history: History) -> Iterator[Explanation]:
+    """A loop that computes a loss and steps, with no backward pass. One with no loss only plots a schedule."""
+    step = next((node for node in reversed(history.program.nodes) if is_step(node)), None)
+    if step is None or step.repeat < _PASSES or step.opaque:
+        return
+    nodes = [node for node in history.program.nodes if node.site.run is step.site.run]
+    if any(n.kind is Kind.BACKWARD or n.opaque or (n.op == "set_grad" and len(n.inputs) > 1) for n in nodes):
+        return
+    scalars = (
+        n for n in reversed(nodes) if n.kind is Kind.OP and n.shape == () and n.outputs[0].requires_grad
+    )
+    loss = next(scalars, None)
+    if loss and loss.repeat >= _PASSES and not set(step.touches).isdisjoint(history.upstream(loss.outputs)):
+        yield mistake(
+            "the optimizer steps, but no backward pass gives it gradients",
+            step,
+            "gets no gradients",
+            [Clue(loss.site, "the loss is computed here")],
+            f"Call `{loss.name or 'loss'}.backward()` before the step, with the brackets.",
+        )

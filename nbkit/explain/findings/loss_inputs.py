@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 from nbkit.explain.clues import made_here, op_clues
-from nbkit.explain.explanation import Explanation, row_of
+from nbkit.explain.explanation import Clue, Explanation, mistake_in, row_of
 from nbkit.explain.failures.shapes import clash
 from nbkit.explain.history import History, only_rearranges, title
+from nbkit.explain.numbers import summary
 from nbkit.graph.node import Kind, Node, Value, shape_text
 from nbkit.graph.ops import Family, arguments, is_a, named, plain
 from nbkit.graph.origin import Site
+from nbkit.observe.evidence import readable
 
 # What a loss must not be fed -> what it does itself.
 _DONE_TWICE = {
     ("cross_entropy", "softmax"): "softmax",
     ("log_softmax", "softmax"): "softmax",
     ("binary_cross_entropy_with_logits", "sigmoid"): "sigmoid",
+}
+_REACH = {
+    "sigmoid": (0, 1, "from 0 to 1"),
+    "softmax": (0, 1, "from 0 to 1"),
+    "tanh": (-1, 1, "from -1 to 1"),
+    "relu": (0, math.inf, "from 0 up"),
 }
 _BY_ELEMENT_OR_SHAPE = Family.BY_ELEMENT | Family.RESHAPE | Family.INDEX
 # What turns a difference into an error.
@@ -31,7 +40,11 @@ def find(history: History) -> Iterator[Explanation]:
     for node in history.program.nodes:
         if node.kind is not Kind.OP or node.error or node.site in judged or not node.inputs:
             continue
-        if explanation := _wrong_activation(history, node) or _broadcast(history, node):
+        if (
+            explanation := _one_class(history, node)
+            or _wrong_activation(history, node)
+            or _broadcast(history, node)
+        ):
             judged.add(node.site)
             yield explanation
 
@@ -72,8 +85,20 @@ def _wrong_activation(history: History, node: Node) -> Explanation | None:
             f"`{node.op}` applies {twice} itself. Doing it again squeezes the scores together, so the loss "
             f"cannot get near zero. Pass the raw scores, and use {twice} only to read off probabilities."
         )
-    elif node.op in ("nll_loss", "kl_div") and op in ("softmax", "linear"):
-        got = "probabilities" if op == "softmax" else "raw scores"
+    elif node.op == "cross_entropy" and op == "sigmoid":
+        problem, mark = "it takes raw scores, but gets a sigmoid's", "sigmoid before softmax"
+        advice = (
+            "Scores between 0 and 1 are too close together for the softmax inside `cross_entropy`, so the "
+            "loss cannot get near zero. Remove the sigmoid."
+        )
+    elif targets := _out_of_reach(history, node, op):
+        problem, mark = f"the {op} before it can never reach the targets", "cannot reach the targets"
+        advice = (
+            f"The targets are {targets}, and {op} gives numbers {_REACH[op][2]}. Remove it, or scale the "
+            "targets to that range."
+        )
+    elif node.op in ("nll_loss", "kl_div") and op in ("softmax", "sigmoid", "linear", "relu"):
+        got = "raw scores" if op in ("linear", "relu") else "probabilities"
         problem, mark = f"it gets {got}, but takes log-probabilities", "needs log-probabilities"
         advice = "Use `log_softmax` before it" + (
             ", or `cross_entropy` on the raw scores." if node.op == "nll_loss" else "."
@@ -84,13 +109,45 @@ def _wrong_activation(history: History, node: Node) -> Explanation | None:
     else:
         return None
     clues = op_clues(source, f"this {source.op} makes its input")
-    rows = [row_of(history, value) for value in node.tensors]
-    return Explanation(f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [advice], mark=mark)
+    found = mistake_in(node, problem, mark, clues, advice)
+    found.rows = [row_of(history, value) for value in node.tensors]
+    return found
+
+
+def _out_of_reach(history: History, loss: Node, activation: str) -> str | None:
+    """What the targets hold, if many of them lie well outside an activation's range."""
+    if not is_a(loss, Family.PAIRED_LOSS) or activation not in _REACH or len(loss.tensors) < 2:
+        return None
+    low, high, _ = _REACH[activation]
+    targets = history.trace.tensor(loss.tensors[1])
+    if targets is None or not readable(targets) or not loss.inputs[0].requires_grad or targets.numel() < 8:
+        return None
+    outside = (targets < low - 0.25) | (targets > high + 0.25)
+    return summary(targets) if outside.float().mean() > 0.25 else None
+
+
+def _one_class(history: History, node: Node) -> Explanation | None:
+    scores = node.inputs[0]
+    if node.op != "cross_entropy" or scores.shape[1:2] != (1,) or not scores.requires_grad:
+        return None
+    if (layer := history.maker(_shaped(history, scores))) is None or not any(
+        v.is_weight for v in layer.inputs
+    ):
+        return None
+    weight = next(value for value in layer.inputs if value.is_weight)
+    return mistake_in(
+        node,
+        "with only one class, the loss is always 0",
+        "has only one class",
+        [Clue(clue.site, clue.note) for clue in made_here(history, weight, "gives it one column")],
+        "For a yes or a no, use `binary_cross_entropy_with_logits`, or give the last layer two outputs.",
+    )
 
 
 def _across_batch(softmax: Node) -> bool:
-    dim = arguments(softmax).get("dim")
-    return len(softmax.shape or ()) == 2 and dim in (0, -2)
+    """A square table is a contrastive loss's, which runs both ways."""
+    shape = softmax.shape or ()
+    return len(shape) == 2 and shape[0] != shape[1] and arguments(softmax).get("dim") in (0, -2)
 
 
 def _broadcast(history: History, node: Node) -> Explanation | None:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from nbkit.explain.clues import made_here
-from nbkit.explain.explanation import Clue, Explanation, row_of
+from nbkit.explain.explanation import Clue, Explanation, mistake_in, row_of
 from nbkit.explain.findings.inquiry import Inquiry
-from nbkit.explain.history import History, title
+from nbkit.explain.history import History
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Family, arguments, is_a, plain
 
@@ -41,8 +41,8 @@ def causal_length(inquiry: Inquiry, nodes: Iterable[Node]) -> int | None:
             else [mask for mask, _ in _masks_before(inquiry, node)]
         )
         for tensor in inquiry.contents(*found):
-            if (marked := _two_kinds(tensor)) is not None and _is_triangle(marked):
-                return marked.shape[-1]
+            if is_causal_mask(tensor):
+                return tensor.shape[-1]
     return None
 
 
@@ -80,8 +80,8 @@ def _of_layer(inquiry: Inquiry, node: Node) -> Explanation | None:
                 advice += f": `{inquiry.name(mask)} == {low if _future(marked) == keeps else high:g}`"
             return _explanation(inquiry, node, mask, [], evidence, f"{advice}.")
         seen = marked if keeps or tensor.is_floating_point() else ~marked
-        if _is_triangle(seen) and _future(seen):
-            return _inverted(inquiry, node, mask)
+        if found := _hides_the_wrong_part(inquiry, node, mask, seen):
+            return found
     return None
 
 
@@ -92,7 +92,7 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
     dim = arguments(softmax).get("dim") or -1
     after = [(mask, node) for node in chain[1:] for mask in _masks_of(node)]
     for mask, node in [*_masks_before(inquiry, softmax), *after]:
-        marked = _two_kinds(*inquiry.contents(mask))
+        marked = _marks_of(inquiry, mask, node)
         if marked is None or not _is_ordered(marked) or dim not in (-1, len(softmax.shape or ()) - 1):
             continue
         (weights,) = inquiry.contents([n for n in chain if not is_a(n, Family.DROPOUT)][-1].outputs[0])
@@ -120,9 +120,13 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
                 inquiry, node, mask, [Clue(softmax.site, "these weights show it", True)], evidence, advice
             )
         seen = marked if shares[0].median() > shares[1].median() else ~marked
-        if _is_triangle(marked) and _future(seen):
-            return _inverted(inquiry, node, mask)
-        if (mask, node) in after and _is_triangle(marked) and (total := sum(shares).median().item()) < 0.9:
+        if found := _hides_the_wrong_part(inquiry, node, mask, seen):
+            return found
+        if (
+            (mask, node) in after
+            and _is_triangle(marked)
+            and (total := (shares[0] + shares[1]).median().item()) < 0.9
+        ):
             evidence = (
                 f"It comes after the softmax, so a typical row adds up to {total:.2g}, and still depends "
                 "on what is hidden."
@@ -133,7 +137,10 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
 
 
 def _keeps_shape(node: Node) -> bool:
-    return is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT) or plain(node) == "masked_fill"
+    return (
+        is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT | Family.MASK)
+        or plain(node) == "masked_fill"
+    )
 
 
 def _to_product(history: History, softmax: Node) -> list[Node]:
@@ -177,7 +184,15 @@ def _scores_of(node: Node) -> Value | None:
     return max(floats, key=lambda value: value.requires_grad, default=None)
 
 
+def _marks_of(inquiry: Inquiry, mask: Value, node: Node) -> torch.Tensor | None:
+    (tensor,) = inquiry.contents(mask)
+    return _two_kinds(tensor != 0 if mask in node.outputs else tensor)
+
+
 def _masks_of(node: Node) -> list[Value]:
+    if is_a(node, Family.MASK):
+        # `scores.tril()` is its own mask.
+        return list(node.outputs)
     others = [value for value in node.tensors if value is not _scores_of(node) and not value.requires_grad]
     return [value for value in others if value.shape and value.shape[-1] != 1]
 
@@ -206,17 +221,70 @@ def _future(seen: torch.Tensor) -> bool:
     return bool(seen[..., 0, -1].all())
 
 
-def _inverted(history: History, node: Node, mask: Value) -> Explanation:
-    evidence = "It is the wrong way round: each position sees only its future, and not even itself."
-    return _explanation(history, node, mask, [], evidence, "Invert it. For a mask of bools, `~` does that.")
+def _hides_the_wrong_part(
+    inquiry: Inquiry, node: Node, mask: Value, seen: torch.Tensor
+) -> Explanation | None:
+    """`seen` is where the attention does go."""
+    invert = "Invert it. For a mask of bools, `~` does that."
+    square = seen.dim() > 1 and seen.shape[-1] == seen.shape[-2]
+    everything = torch.ones_like(seen)
+    if square and torch.equal(seen, everything.triu(1)):
+        evidence, advice = (
+            "It is the wrong way round: each position sees only its future, and not even itself.",
+            invert,
+        )
+    elif (
+        square
+        and torch.equal(seen, everything.triu())
+        and len(_last_of_each_line(inquiry.program.nodes)) == 1
+    ):
+        # With a second attention, this may be the backward half of a pair.
+        evidence = "It is transposed: each position sees its future, and not its past."
+        advice = "Swap `triu` and `tril` where it is made."
+    elif square and seen.shape[-1] > 3 and torch.equal(seen, everything.tril(1)):
+        evidence = (
+            "It is off by one: each position sees the next one, which is the one that it is to predict."
+        )
+        advice = "Lower the `diagonal` of its `triu` or `tril` by 1."
+    elif _shows_only_padding(inquiry, mask, seen):
+        evidence, advice = (
+            "It is the wrong way round: it hides the tokens, and shows only the padding.",
+            invert,
+        )
+    else:
+        return None
+    return _explanation(inquiry, node, mask, [], evidence, advice)
+
+
+def _shows_only_padding(inquiry: Inquiry, mask: Value, seen: torch.Tensor) -> bool:
+    """Whether it was made from some tokens, and every position that can be seen holds the same one."""
+    layout = (seen.shape[0], seen.shape[-1])
+    behind = inquiry.upstream([mask], lambda value: value.shape[-1:] == layout[1:])
+    tokens = [value for value in behind if value.dtype is torch.int64 and tuple(value.shape) == layout]
+    if not tokens or seen.dim() < 2:
+        return False
+    (ids,), shown = inquiry.contents(tokens[0]), seen.reshape(layout[0], -1, layout[1]).any(dim=1)
+    return len(ids[shown].unique()) == 1 and len(ids[~shown].unique()) > 2
+
+
+def is_causal_mask(tensor: torch.Tensor) -> bool:
+    return (marked := _two_kinds(tensor)) is not None and _is_triangle(marked)
 
 
 def _explanation(
     history: History, node: Node, mask: Value, clues: list[Clue], evidence: str, advice: str
 ) -> Explanation:
-    start = history.entry(mask, lambda value: value.shape[-1:] == mask.shape[-1:] and not value.requires_grad)
+    def is_mask(value: Value) -> bool:
+        return (
+            value.shape[-1:] == mask.shape[-1:] and not value.requires_grad and value.dtype is not torch.int64
+        )
+
+    start = history.entry(mask, is_mask)
     made = [Clue(clue.site, "the mask begins here") for clue in made_here(history, start, "")]
-    headline = f"Likely mistake in {title(node)}: the mask does not hide what it should"
-    return Explanation(
-        headline, node, [row_of(history, mask)], [*made, *clues], [evidence, advice], mark="does not mask"
+    named = [v for v in history.upstream([mask], is_mask) if v.name and is_mask(v) and v is not start]
+    made += [Clue(value.site, f"{history.code(value)} is made from it", obvious=True) for value in named[:2]]
+    found = mistake_in(
+        node, "the mask does not hide what it should", "does not mask", [*made, *clues], evidence, advice
     )
+    found.rows = [row_of(history, mask if mask.name else next(iter(named), start if start.name else mask))]
+    return found

@@ -11,15 +11,16 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, RandomSampler, default_collate
 
 from nbkit.explain.clues import constructor_clues, op_clues
-from nbkit.explain.explanation import Clue, Explanation, row_of
-from nbkit.explain.findings import masks
+from nbkit.explain.explanation import Clue, Explanation, mistake_in, row_of
+from nbkit.explain.findings import masks, views
+from nbkit.explain.findings.criterion import criterion_of
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Probe, Unchecked
-from nbkit.explain.history import History, is_from_outside, title
-from nbkit.graph.node import Kind, Node, Value, shape_text
+from nbkit.explain.history import History, is_from_outside
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.observe.trace import Trace
 from nbkit.source.files import notebook
@@ -34,18 +35,32 @@ class _Change(NamedTuple):
     source: Value
     dim: int
     at: int
-    count: int
+    size: int
 
 
 def find(inquiry: Inquiry) -> Iterator[Explanation]:
     if (prediction := _last_prediction(inquiry)) is None:
         raise Unchecked("no model has been called")
     # With none of the ops that can be blamed, a trial has nothing to find.
-    behind = map(inquiry.maker, inquiry.upstream([prediction]))
-    if any(node is not None and is_a(node, _SUSPECTS) for node in behind):
+    behind = list(filter(None, map(inquiry.maker, inquiry.upstream([prediction]))))
+    if not any(is_a(node, _SUSPECTS) for node in behind):
+        return
+    scrambled = views.scrambled(inquiry, behind)
+    try:
         experiment = _Experiment(inquiry, inquiry.probe(prediction), prediction)
-        if explanation := experiment.across_samples() or experiment.across_time():
-            yield explanation
+        found = experiment.across_samples() or experiment.across_time() or scrambled
+    except Unchecked:
+        if (found := scrambled) is None:
+            raise
+    if found:
+        losses = [
+            user for user in inquiry.users.get(prediction, ()) if user.shape == () or is_a(user, Family.LOSS)
+        ]
+        found.clues = [
+            *found.clues,
+            *(Clue(n.site, "the loss is given that prediction", True) for n in losses[:1]),
+        ]
+        yield found
 
 
 def _last_prediction(history: History) -> Value | None:
@@ -53,6 +68,8 @@ def _last_prediction(history: History) -> Value | None:
     nodes = history.program.nodes
     backward = next((node for node in reversed(nodes) if node.kind is Kind.BACKWARD and node.inputs), None)
     if backward is not None:
+        if (criterion := criterion_of(history, backward.inputs[0])) and history.maker(criterion.prediction):
+            return criterion.prediction
         makers = filter(
             None, map(history.maker, history.upstream(backward.inputs[:1], lambda v: v.requires_grad))
         )
@@ -85,7 +102,7 @@ class _Experiment:
         varied = [
             value
             for value, tensor in data.items()
-            if tensor.numel() and (tensor != tensor.flatten()[0]).any()
+            if tensor.numel() and (tensor != tensor.flatten()[0]).any() and not masks.is_causal_mask(tensor)
         ]
         self.sources = sorted(varied, key=lambda value: -data[value].numel())[:_SOURCES]
 
@@ -101,15 +118,17 @@ class _Experiment:
         spread = []
         for change in changes:
             # A scrambled sample can miss the prediction altogether, and then another one takes its place.
-            for tried in (change, change._replace(at=change.count - 1)):
+            for tried in (change, change._replace(at=change.size - 1)):
                 if (moved := self._moves(tried)) is not None:
                     if _stays(moved, tried):
                         return None
                     spread.append((tried, moved))
                     break
         # Every dimension that could be the samples' must lead to something that can be blamed.
-        likeliest = [(change, moved) for change, moved in spread if change.count == self.shape[0]] or spread
-        explanations = [self._blame(change, moved) for change, moved in likeliest]
+        likeliest = [(change, moved) for change, moved in spread if change.size == self.shape[0]] or spread
+        leaving = [(self._where_it_leaves(change), change, moved) for change, moved in likeliest]
+        # `[:, -1]` shows that this dimension is not the samples'.
+        explanations = [self._blame(*found) for found in leaving if not _picks_one(found[0])]
         return explanations[0] if explanations and all(explanations) else None
 
     def _may_count(self, shape: torch.Size, dim: int) -> bool:
@@ -120,8 +139,7 @@ class _Experiment:
         if (node := self.inquiry.maker(source)) is not None:
             index = arguments(node).get("index") if is_a(node, Family.INDEX) else None
             return isinstance(index, Value) and len(index.shape) == 1
-        loaders = [item for item in list(notebook.variables.values()) if issubclass(type(item), DataLoader)]
-        sizes = {loader.batch_size for loader in loaders if loader.collate_fn is default_collate}
+        sizes = {loader.batch_size for loader in _loaders() if loader.collate_fn is default_collate}
         batches = [
             value for value in self.inquiry.program.producer if value.site is source.site and value.live
         ]
@@ -131,6 +149,22 @@ class _Experiment:
             and sizes.isdisjoint(source.shape[1:2])
             and any(v.shape[0] in sizes for v in alike)
         )
+
+    def _is_shuffled(self, source: Value) -> bool:
+        """Rows in a random order are not the steps of a sequence."""
+        if self.inquiry.maker(source) is None:
+            shuffles = (isinstance(loader.sampler, RandomSampler) for loader in _loaders())
+            return self._is_batch_first(source) and any(shuffles)
+        index = self.inquiry.upstream(self.inquiry.program.producer[source].tensors[1:2])
+        return self._is_batch_first(source) and any(
+            node and node.random for node in map(self.inquiry.maker, index)
+        )
+
+    def _is_of_each_sample(self, softmax: Node) -> bool:
+        """Whether it makes the prediction, or the attention of each sample. A column weighs the samples."""
+        shape = softmax.shape or ()
+        attends = len(shape) > 2 and shape[-1] == shape[-2] != shape[0]
+        return shape[-1] != 1 and (shape == tuple(self.shape) or attends)
 
     def across_time(self) -> Explanation | None:
         """Under a causal mask, a change to the last position must leave the others alone."""
@@ -145,7 +179,7 @@ class _Experiment:
             if is_a(node, Family.SOFTMAX):
                 advice = "The weights of one position must add up to 1: use `dim=-1`."
             elif self._scrambles(node, change):
-                advice = _use_transpose(node)
+                advice = views.use_transpose(node)
             else:
                 continue
             evidence = (
@@ -185,14 +219,14 @@ class _Experiment:
             node = made[earlier]
         # A view can scramble the samples into what looks like another layout of them.
         feeding = made.get(node.inputs[0])
-        return feeding if feeding is not None and _swaps_sizes(feeding) else node
+        return feeding if feeding is not None and views.swaps_sizes(feeding) else node
 
     def _scrambles(self, node: Node, change: _Change) -> bool:
         """A reshape whose result has a dimension that is meant for the slices, which lie elsewhere."""
-        return is_a(node, Family.RESHAPE) and change.count in (node.shape or ())
+        return is_a(node, Family.RESHAPE) and change.size in (node.shape or ())
 
-    def _blame(self, change: _Change, moved: torch.Tensor) -> Explanation | None:
-        node, history = self._where_it_leaves(change), self.inquiry
+    def _blame(self, node: Node, change: _Change, moved: torch.Tensor) -> Explanation | None:
+        history = self.inquiry
         rows = moved.reshape(len(moved), -1).any(dim=1)
         evidence = (
             f"In a trial, changing only sample {change.at} of {history.code(change.source)} changed "
@@ -201,7 +235,7 @@ class _Experiment:
         clues: list[Clue] = []
         batch_first = _batch_first(node)
         if self._scrambles(node, change):
-            advice = _use_transpose(node)
+            advice = views.use_transpose(node)
         elif batch_first is not None and len(node.inputs[0].shape) == 3 and 1 not in node.inputs[0].shape[:2]:
             layout = "(batch, time, features)" if batch_first else "(time, batch, features)"
             clues = constructor_clues(node, f"this layer reads its input as {layout}")
@@ -209,9 +243,14 @@ class _Experiment:
                 "It takes the samples for the steps of one sequence. Build it with "
                 f"`batch_first={not batch_first}`."
             )
-        elif is_a(node, Family.SOFTMAX) and node.shape == tuple(self.shape) and change.count == self.shape[0]:
+        elif batch_first is not None and len(node.inputs[0].shape) == 2 and self._is_shuffled(change.source):
+            advice = (
+                "It takes an input of two dimensions for the steps of one sequence. Give it "
+                "(batch, time, features), as with `.unsqueeze(-1)`, and build it with `batch_first=True`."
+            )
+        elif is_a(node, Family.SOFTMAX) and change.size == self.shape[0] and self._is_of_each_sample(node):
             clues = op_clues(node, f"this {node.op} runs across the samples")
-            advice = "It should run across the classes of each sample: use `dim=-1`."
+            advice = "It should run within each sample: use `dim=-1`."
         else:
             return None
         return self._explanation(
@@ -223,11 +262,10 @@ class _Experiment:
     ) -> Explanation:
         # The probe may have a changed copy of a node.
         node = self.inquiry.program.producer[node.outputs[0]]
-        rows = [row_of(self.inquiry, node.inputs[0])]
         mark = "sees the future" if "future" in problem else "mixes the samples"
-        return Explanation(
-            f"Likely mistake in {title(node)}: {problem}", node, rows, clues, [evidence, advice], mark=mark
-        )
+        found = mistake_in(node, problem, mark, clues, evidence, advice)
+        found.rows = [row_of(self.inquiry, node.inputs[0])]
+        return found
 
 
 def _batch_first(node: Node) -> bool | None:
@@ -238,21 +276,15 @@ def _batch_first(node: Node) -> bool | None:
     return layer.batch_first if isinstance(layer, torch.nn.MultiheadAttention) else None
 
 
-def _swaps_sizes(node: Node) -> bool:
-    if not is_a(node, Family.RESHAPE):
-        return False
-    before, after = ([str(size) for size in v.shape if size != 1] for v in (node.inputs[0], node.outputs[0]))
-    return before != after and sorted(before) == sorted(after)
+def _loaders() -> list[DataLoader[object]]:
+    return [item for item in list(notebook.variables.values()) if issubclass(type(item), DataLoader)]
 
 
-def _use_transpose(node: Node) -> str:
-    before, after = node.inputs[0].shape, node.outputs[0].shape
-    how = "Put the dimensions in order with `.transpose` or `.permute`, and reshape only to split or join neighbours."
-    if _swaps_sizes(node) and len(before) == len(after) == len(set(before)):
-        how = f"Use `.permute{shape_text(tuple(before.index(size) for size in after))}`."
+def _picks_one(node: Node) -> bool:
     return (
-        f"`{node.op}` from {shape_text(before)} to {shape_text(after)} moves no number: it only cuts the "
-        f"same row of numbers anew. {how}"
+        is_a(node, Family.INDEX)
+        and len(node.shape or ()) < len(node.inputs[0].shape)
+        and len(node.tensors) == 1
     )
 
 
@@ -273,10 +305,10 @@ def _stays(moved: torch.Tensor, change: _Change) -> bool:
     (True, False)
     """
     for dim, size in enumerate(moved.shape):
-        if size % change.count == 0:
+        if size % change.size == 0:
             places = moved.movedim(dim, 0).reshape(size, -1).any(dim=1).nonzero()
-            others = size // change.count
+            others = size // change.size
             strides = [stride for stride in range(1, others + 1) if others % stride == 0]
-            if any((places // stride % change.count == change.at).all() for stride in strides):
+            if any((places // stride % change.size == change.at).all() for stride in strides):
                 return True
     return False

@@ -1,14 +1,14 @@
-"""Evaluating with dropout or batch norm still in training mode."""
+"""Dropout and batch norm in the wrong mode: on in an evaluation, or off in a training."""
 
 from __future__ import annotations
 
-import ast
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nbkit.explain.clues import block_clues
-from nbkit.explain.explanation import Explanation
-from nbkit.explain.history import History, title
+from nbkit.explain.clues import block_clues, call_at
+from nbkit.explain.explanation import Clue, Explanation, mistake, mistake_in
+from nbkit.explain.history import History, is_held, title
+from nbkit.explain.optimizers import is_step
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import Family, arguments, facts, is_a, plain
 from nbkit.graph.origin import Scope, Site
@@ -24,6 +24,9 @@ def find(history: History) -> Iterator[Explanation]:
     for call in calls:
         last.pop(call.site, None)
         last[call.site] = call
+    yield from filter(
+        None, (_left_in_eval(history, calls, call) for call in last.values() if not call.training)
+    )
     judged = set()
     for call in reversed(last.values()):
         if call.module in judged:
@@ -31,10 +34,17 @@ def find(history: History) -> Iterator[Explanation]:
         active = [node for node in calls[call] if _is_on(node)]
         if not call.training:
             judged.add(call.module)
-            yield from filter(None, (_ignores_eval(node) for node in active))
+            yield from filter(None, (_ignores_eval(history, node) for node in active))
         elif active and (score := _score(history, active[-1])) and _is_forgotten(history, call, active[0]):
             judged.add(call.module)
             yield _not_in_eval(call, active, score)
+
+
+def _last_switch(history: History, node: Node) -> Node | None:
+    """The last `train()` or `eval()` of the model that a node is in."""
+    model = node.scope.outermost.module.get() if node.scope else None
+    settings = (n for n in reversed(history.before(node)) if n.kind is Kind.SETTING and n.args)
+    return next((setting for setting in settings if setting.args[0] is model), None)
 
 
 def _is_on(node: Node) -> bool:
@@ -55,15 +65,51 @@ def _score(history: History, node: Node) -> Node | None:
         if against and facts(user).symbol in ("==", "!=") and not inside:
             return user
         # With gradients on, a loss may be waiting for its backward pass.
-        if (
-            not node.ambient.grad
-            and against
-            and (is_a(user, Family.LOSS) or (plain(user) == "sub" and not inside))
-        ):
+        waits = node.ambient.grad and any(value.tracked.ref() is not None for value in user.outputs)
+        is_error = is_a(user, Family.LOSS) or (plain(user) == "sub" and not inside and not node.ambient.grad)
+        if against and is_error and not waits:
             return user
     trains_on = any(n.kind is Kind.BACKWARD and n.site.run is node.site.run for n in history.after(node))
     decides = (user for user in users if plain(user) == "argmax" and user.scope is None)
-    return None if trains_on or node.ambient.grad else next(decides, None)
+    if trains_on or node.ambient.grad:
+        return None
+    return next(decides, None) or _only_prediction(history, node, users)
+
+
+def _only_prediction(history: History, node: Node, users: list[Node]) -> Node | None:
+    """The one call of a trained model in its cell. A generator, or a second call, may want the noise."""
+    call = node.scope and node.scope.outermost
+    nodes = history.program.nodes
+    calls = {
+        n.scope.outermost for n in nodes if n.scope and n.site.run is node.site.run and not n.ambient.grad
+    }
+    if not node.random or calls != {call} or len({n.args[0] for n in nodes if is_step(n)}) > 1:
+        return None
+    return next((user for user in reversed(users) if user.scope and user.scope.parent is None), node)
+
+
+def _left_in_eval(history: History, calls: dict[Scope, list[Node]], call: Scope) -> Explanation | None:
+    """One line that trained in training mode, and goes on after its own loop has called `eval()`."""
+    before = next((c for c in calls if c.site is call.site and c.module is call.module and c.training), None)
+    active = [node for node in calls[before] if _is_on(node)] if before else []
+    node = calls[call][-1]
+    if not active or not any(user.kind is Kind.BACKWARD for user in history.downstream(node.outputs)):
+        return None
+    switch = _last_switch(history, node)
+    if switch is None or switch.site.loop() != call.site.loop():
+        return None
+    # It was switched in order to evaluate, and not in order to freeze the statistics.
+    if next(c for c in calls if history.order[calls[c][0]] > history.order[switch]).site is call.site:
+        return None
+    name = call.module.path
+    return mistake(
+        f"`{name}` goes on training in evaluation mode",
+        node,
+        "trained after eval()",
+        [Clue(switch.site, "this switches it to evaluation, and nothing switches it back")],
+        f"{title(active[0])} was in training mode only until the first evaluation.",
+        f"Call `{name}.train()` at the start of each epoch.",
+    )
 
 
 def _is_forgotten(history: History, call: Scope, first: Node) -> bool:
@@ -90,31 +136,28 @@ def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Explanatio
     effects = []
     if drops := next((node for node in active if node.random), None):
         effects.append(
-            f"{title(drops)} drops numbers at random, so the score is worse than it should be, and differs each time."
+            f"{title(drops)} drops numbers at random, so the result is worse than it should be, and differs each time."
         )
     if norm := next((node for node in active if not node.random), None):
         effects.append(f"{title(norm)} uses this batch's statistics, and learns from them.")
-    return Explanation(
-        f"Likely mistake: `{model}` is evaluated in training mode",
+    note = "this switches off gradients, but not training mode"
+    return mistake(
+        f"`{model}` is evaluated in training mode",
         score,
-        clues=block_clues(call.site, "this switches off gradients, but not training mode")
-        if not active[0].ambient.grad
-        else [],
-        closing=[
-            " ".join(effects),
-            f"Call `{model}.eval()` before this, and `{model}.train()` before training goes on.",
-        ],
-        mark="scored in training mode",
+        "scored in training mode",
+        [] if active[0].ambient.grad else block_clues(call.site, note),
+        " ".join(effects),
+        f"Call `{model}.eval()` before this, and `{model}.train()` before training goes on.",
     )
 
 
-def _ignores_eval(node: Node) -> Explanation | None:
+def _ignores_eval(history: History, node: Node) -> Explanation | None:
     assert node.scope is not None
     if not node.random:
         return None
     if node.scope.training:
         # `eval()` reaches every layer that the model holds. One that it does hold was switched back on purpose.
-        if node.scope.module.get() is not None and _is_held(node.scope):
+        if node.scope.module.get() is not None and is_held(node.scope):
             return None
         advice = (
             "`eval()` reaches only the layers that the model holds. Make this one in `__init__`, as "
@@ -131,29 +174,16 @@ def _ignores_eval(node: Node) -> Explanation | None:
         advice = f"This function does not know the model's mode. Pass `dropout_p={share} if self.training else 0.0`."
     else:
         return None
-    return Explanation(
-        f"Likely mistake in {title(node)}: dropout stays on after `eval()`",
-        node,
-        closing=[
-            f"`{node.scope.outermost.module.path}` is in evaluation mode, and this still drops numbers at random.",
-            advice,
-        ],
-        mark="ignores eval()",
+    switch = _last_switch(history, node)
+    clues = [Clue(switch.site, "this switches the model to evaluation", obvious=True)] if switch else []
+    fact = (
+        f"`{node.scope.outermost.module.path}` is in evaluation mode, and this still drops numbers at random."
     )
-
-
-def _is_held(scope: Scope) -> bool:
-    model, layer = scope.outermost.module.get(), scope.module.get()
-    return model is None or any(layer is module for module in model.modules())
+    return mistake_in(node, "dropout stays on after `eval()`", "ignores eval()", clues, fact, advice)
 
 
 def _spells_training(node: Node) -> bool:
     """Whether the call passes `training` itself. Torch fills in the default before a recorder sees it."""
-    frame = node.source
-    try:
-        call = ast.parse(frame.text[slice(*frame.columns)] if frame.columns else "", mode="eval").body
-    except SyntaxError:
-        return True
-    if not isinstance(call, ast.Call):
+    if (call := call_at(node.source)) is None:
         return True
     return len(call.args) > 2 or any(keyword.arg in ("training", "train", None) for keyword in call.keywords)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import fmean, median, stdev
+from typing import NamedTuple
 
 import torch
 
 from nbkit.explain.clues import made_here
 from nbkit.explain.explanation import Clue
-from nbkit.explain.history import History
+from nbkit.explain.findings.criterion import Criterion, criterion_of
+from nbkit.explain.history import History, is_from_outside
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import Family, arguments, facts, is_a, plain
+from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.origin import Site
 from nbkit.observe.monitor import optimizer_of
 from nbkit.observe.signs import layer_name
@@ -26,6 +29,18 @@ _POOLED = 32
 # The loss has not yet settled, so that a rise is no turn.
 _SETTLING = 5
 _CLEARLY_WORSE = 2.0
+_MOSTLY = 0.9
+# How many steps it takes to judge a run at all.
+FEW = 10
+AGAIN = "Then make the model again, since its weights keep the damage."
+
+
+class Update(NamedTuple):
+    """The size of one layer's update, against its weights."""
+
+    ratio: float
+    layer: str
+    step: int
 
 
 @dataclass(frozen=True)
@@ -71,16 +86,20 @@ class Training:
         return {layer_name(weight): weight for weight in sorted(trained, key=lambda v: len(v.shape))}
 
     @cached_property
+    def updates(self) -> list[Node]:
+        """For each of these backward passes that an update followed, the first node to change a weight."""
+        found, filled = [], set()
+        for node in self.history.program.nodes:
+            if node.kind is Kind.BACKWARD and node.site is self.site:
+                filled = set(node.writes) or {-value.memory for value in self.weights.values()}
+            elif node.site.run is self.site.run and any(m > 0 and -m in filled for m in node.writes):
+                found.append(node)
+                filled = set()
+        return found
+
+    @property
     def update(self) -> Node | None:
-        """The node that last changed the weights after one of these backward passes."""
-        for backward in reversed(self.passes):
-            filled = set(backward.writes) or {-value.memory for value in self.weights.values()}
-            for node in self.history.after(backward):
-                if node.kind is Kind.BACKWARD and node.site is self.site:
-                    break
-                if node.site.run is self.site.run and any(m > 0 and -m in filled for m in node.writes):
-                    return node
-        return None
+        return self.updates[-1] if self.updates else None
 
     @property
     def rate(self) -> float | None:
@@ -101,60 +120,113 @@ class Training:
         return [(step, rate) for step, rate in measured if rate is not None]
 
     @cached_property
-    def criterion(self) -> tuple[Node, float] | None:
-        """The loss function whose mean is the loss, and the number by which that was multiplied."""
-        node, factor = self.history.maker(self.loss) if self.passes else None, 1.0
-        while node is not None and facts(node).symbol in ("*", "/", "*=", "/=") and not facts(node).reflected:
-            number = arguments(node).get("other")
-            if not isinstance(number, (int, float)) or number <= 0:
-                return None
-            factor *= number if plain(node) == "mul" else 1 / number
-            node = self.history.maker(node.inputs[0])
-        if node is None or not is_a(node, Family.LOSS):
-            return None
-        given = arguments(node)
-        weighted = any(given.get(name) is not None for name in ("weight", "pos_weight"))
-        return (node, factor) if given.get("reduction") == "mean" and not weighted else None
-
-    @cached_property
-    def uniform(self) -> float | None:
-        """The loss of giving every class the same probability."""
-        if self.criterion is None:
-            return None
-        node, factor = self.criterion
-        if is_a(node, Family.CLASS_LOSS):
-            classes = node.inputs[0].shape[:2][-1]
-            return factor * math.log(classes) if isinstance(classes, int) and classes > 1 else None
-        return factor * math.log(2) if plain(node).startswith("binary_cross_entropy") else None
+    def criterion(self) -> Criterion | None:
+        return criterion_of(self.history, self.loss) if self.passes else None
 
     @cached_property
     def chance(self) -> float | None:
         """The loss of the best guess that ignores the input."""
-        if self.criterion is None or (targets := self._targets(self.criterion[0])) is None:
-            return self.uniform
-        node, factor = self.criterion
-        if plain(node) == "mse_loss":
-            return factor * targets.float().var(dim=0, correction=0).mean().item() or None
-        if self.uniform is None or (is_a(node, Family.CLASS_LOSS) and targets.is_floating_point()):
-            return self.uniform
-        if not is_a(node, Family.CLASS_LOSS):
-            shares = targets.float().mean(dim=0)
-            return (
-                factor * (torch.special.entr(shares) + torch.special.entr(1 - shares)).mean().item() or None
-            )
-        counts = targets[targets != arguments(node).get("ignore_index")].unique(return_counts=True)[1]
-        # A small sample misses some classes, and so looks easier to guess than it is.
-        bias = (len(counts) - 1) / (2 * max(int(counts.sum()), 1))
-        entropy = torch.special.entr(counts / counts.sum()).sum().item() + bias
-        return min(factor * entropy, self.uniform) or None
-
-    def _targets(self, criterion: Node) -> torch.Tensor | None:
-        calls = [node for node in self.history.program.nodes if node.site is criterion.site and node.outputs]
-        values = [arguments(node).get("target") for node in calls[-_POOLED:] if node.op == criterion.op]
-        found = [self.history.trace.tensor(value) for value in values if isinstance(value, Value)]
+        criterion = self.criterion
+        if criterion is None or criterion.target is None or criterion.factor < 0:
+            return None
+        node, position = criterion.node, criterion.node.inputs.index(criterion.target)
+        calls = [n for n in self.history.program.nodes if n.site is node.site and n.op == node.op]
+        found = [self.history.trace.tensor(n.inputs[position]) for n in calls[-_POOLED:] if n.outputs]
         tensors = [torch.atleast_1d(tensor.detach()) for tensor in found if tensor is not None]
         alike = [tensor for tensor in tensors if tensor.shape[1:] == tensors[-1].shape[1:]]
-        return torch.cat(alike) if alike else None
+        return criterion.chance(torch.cat(alike)) if alike else criterion.uniform
+
+    @cached_property
+    def latest(self) -> Reading:
+        """The last reading that has something to tell: it is finite, and came early enough to see an update."""
+        readings = self.vitals.readings
+        finite = [
+            r for r in readings if all(math.isfinite(s.gradient) for s in r.layers.values())
+        ] or readings
+        return next((reading for reading in reversed(finite[-4:]) if reading.moved), finite[-1])
+
+    def largest_update(self, readings: Sequence[Reading]) -> Update:
+        """Weights that begin at zero are left out at first: any update is large against those."""
+        at_zero = {name for name, signs in self.vitals.readings[0].layers.items() if not signs.weight}
+        found = [
+            Update(signs.ratio, name, reading.step)
+            for reading in readings
+            for name, signs in reading.layers.items()
+            if signs.ratio and math.isfinite(signs.ratio) and not (name in at_zero and reading.step < 2)
+        ]
+        return max(found, default=Update(0.0, "", 0))
+
+    def stuck_layer(self, reading: Reading) -> tuple[str, str] | None:
+        """The first layer whose units are nearly all dead or saturated, and a sentence that says so."""
+        for name, signs in reading.layers.items():
+            if signs.stuck is not None and signs.stuck > _MOSTLY:
+                return (
+                    name,
+                    f"{signs.stuck:.0%} of the {signs.activation} units after `{name}` are {signs.stuck_as}.",
+                )
+        return None
+
+    @cached_property
+    def is_new(self) -> bool:
+        """Whether its weights were made while recording, and neither loaded nor trained before this run."""
+        memories = {weight.memory for weight in self.weights.values()}
+        for node in self.history.before(self.passes[0]):
+            trains = node.kind is Kind.BACKWARD and node.site is not self.site
+            loads = plain(node) in ("copy", "set_data") and node.inputs[-1].live is not None
+            if any((trains and -m in memories) or (loads and m in memories) for m in node.writes):
+                return False
+        return not any(is_from_outside(weight) or weight.tracked.copied for weight in self.weights.values())
+
+    @cached_property
+    def changes_the_input(self) -> bool:
+        """Whether the model stays fixed and something else is optimised, as in an attack or style transfer."""
+        nodes = self.history.after(self.passes[0])
+        written = {memory for node in nodes if node.site.run is self.site.run for memory in node.writes}
+        model = [
+            v.memory for v in self.history.upstream([self.loss]) if v.live and v.live.role == "parameter"
+        ]
+        return bool(model) and written.isdisjoint(model)
+
+    @property
+    def ascends(self) -> bool:
+        """Whether the updates go along the gradient, and not against it."""
+        layers = (signs for reading in self.vitals.readings for signs in reading.layers.values())
+        slants = [signs.uphill for signs in layers if signs.uphill is not None]
+        return len(slants) >= 3 and median(slants) > 0.3
+
+    @cached_property
+    def chases_itself(self) -> bool:
+        """Whether the targets come from a network too, as in Q-learning, where the loss need not fall."""
+        target = self.criterion and self.criterion.target
+        makers = map(self.history.maker, self.history.upstream([target or self.loss]))
+        layers = [node for node in makers if node and node.scope and any(v.is_weight for v in node.inputs)]
+        if target:
+            return bool(layers)
+        detached = [v for v in self.history.upstream([self.loss]) if not (v.requires_grad or v.is_weight)]
+        return not set(layers).isdisjoint(map(self.history.maker, self.history.upstream(detached)))
+
+    @property
+    def sweeps_the_rate(self) -> bool:
+        """A search for the best rate raises it by a factor at each step, until the loss blows up."""
+        rates = [rate for _, rate in self.rates]
+        rising = len(rates) >= FEW and all(later > earlier > 0 for earlier, later in pairwise(rates))
+        return rising and rates[-1] > 10 * rates[len(rates) // 2]
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether the optimizer's learning rate is still on its way up."""
+        rates = self.vitals.rate.means
+        return len(rates) > 3 and rates[-1] > rates[len(rates) * 3 // 4 - 1] > rates[0]
+
+    @property
+    def still_falls(self) -> bool:
+        """Whether the last quarter of the run is lower than the one before, by more than its scatter."""
+        losses = [loss for _, loss in self.points]
+        quarter = len(losses) // 4
+        earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
+        return fmean(earlier) - fmean(later) > max(
+            0.005 * fmean(later), 2 * stdev(later) * math.sqrt(2 / quarter)
+        )
 
     @property
     def has_learned(self) -> bool:
@@ -203,12 +275,18 @@ class Training:
         """The last line to set a weight before training."""
         history = self.history
         note = f"{history.code(weight)} gets its first values here"
-        update = self.update.site if self.update else None
         writers = [
-            n for n in history.before(self.passes[0]) if weight.memory in n.writes and n.site is not update
+            node
+            for node in history.before(self.passes[0])
+            if weight.memory in node.writes
+            and node.site is not (self.update and self.update.site)
+            and not (plain(node).endswith("requires_grad") or is_a(node, Family.CAST))
         ]
-        made = [clue.site for clue in made_here(history, weight, note)]
-        return [Clue(site, note) for site in ([writers[-1].site] if writers else made)]
+        # `w.requires_grad = True` makes a weight of numbers that are already there.
+        made = history.program.producer[weight]
+        start = made.inputs[0] if plain(made).endswith("requires_grad") else weight
+        sites = [writers[-1].site] if writers else [clue.site for clue in made_here(history, start, note)]
+        return [Clue(site, note) for site in sites]
 
     def around(self, step: int) -> tuple[Reading, Reading] | None:
         """The last reading before a step, and the first from it on."""

@@ -164,9 +164,7 @@ def is_deliberate(history: History, birth: Node) -> bool:
     """The log of a table of zeros and ones is another way to write a mask."""
     if plain(birth) != "log" or history.trace.trouble(birth).nans:
         return False
-    made = history.maker(birth.inputs[0])
-    while made is not None and is_view(made):
-        made = history.maker(made.inputs[0])
+    made = history.maker(history.base(birth.inputs[0]))
     if made is not None and is_a(made, Family.CAST):
         return made.inputs[0].dtype is torch.bool
     return made is not None and is_a(made, Family.MASK)

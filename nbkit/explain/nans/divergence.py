@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from nbkit.explain.clues import cast_clue
 from nbkit.explain.explanation import Clue, Explanation, row_of
-from nbkit.explain.findings.loop_order import is_step, optimizer_site, rate_clues
 from nbkit.explain.history import History
 from nbkit.explain.nans import births as finding
+from nbkit.explain.optimizers import is_step, optimizer_clues, rate_clues
 from nbkit.graph.node import Node, Value, dtype_text
-from nbkit.graph.ops import Family, is_a
 from nbkit.observe.evidence import readable
 from nbkit.observe.monitor import optimizer_of
 
@@ -21,18 +21,14 @@ def of_update(history: History, birth: Node, weight: Value) -> Explanation | Non
     """An optimizer whose own arithmetic made a weight NaN, although the gradients were finite."""
     writers = (node for node in reversed(history.before(birth)) if weight.memory in node.writes)
     step = next(writers, None) if weight.is_weight else None
-    optimizer = step and optimizer_of(step)
+    optimizer = optimizer_of(step) if step else None
     if step is None or optimizer is None or weight.dtype is None or finding.behind_state(history, weight):
         return None
     eps, kind = optimizer.defaults.get("eps"), dtype_text(weight.dtype)
     if not isinstance(eps, float) or torch.tensor(eps, dtype=weight.dtype) != 0:
         return None
-    casts = [
-        node for node in history.before(step) if weight.memory in node.writes and is_a(node, Family.CAST)
-    ]
-    clues = [Clue((casts[-1] if casts else weight).site, f"this makes the weights {kind}")] if eps else []
-    if site := optimizer_site(step):
-        clues.append(Clue(site, f"its `eps` is {eps:g}"))
+    clues = [cast_clue(history, weight)] if eps else []
+    clues += optimizer_clues(step, f"its `eps` is {eps:g}")
     fact = (
         f"The gradients were finite. {type(optimizer).__name__} divides by their size plus `eps`, and in {kind} "
         f"both can round to 0. That spoiled {history.code(weight)}."

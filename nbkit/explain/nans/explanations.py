@@ -16,7 +16,6 @@ from nbkit.explain.nans import births as finding
 from nbkit.explain.nans.arithmetic import Sum, backward_sum, forward_sum
 from nbkit.explain.nans.divergence import SPOILED, divergence, of_update
 from nbkit.explain.numbers import number_text, summary
-from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, is_a
 from nbkit.observe.evidence import first_bad, readable, writes_infinity
@@ -220,7 +219,7 @@ def _route(history: History, path: Sequence[Node]) -> str:
 def _unseen_carrier(history: History, birth: Node) -> Value | None:
     """A slice of an input can be gone before it is looked at, but the input is still there."""
     for value, sample in zip(birth.tensors, history.trace.trouble(birth).samples):
-        base = _base(history, value)
+        base = history.base(value)
         found = (
             sample is None
             and base.live is not None
@@ -232,15 +231,9 @@ def _unseen_carrier(history: History, birth: Node) -> Value | None:
     return None
 
 
-def _base(history: History, value: Value) -> Value:
-    while (node := history.maker(value)) is not None and is_view(node):
-        value = node.inputs[0]
-    return value
-
-
 def _brought_in(history: History, value: Value, birth: Node | None = None) -> tuple[list[Clue], str]:
-    base = _base(history, value)
-    writers = [node for node in history.program.nodes if base.memory in node.writes]
+    base = history.base(value)
+    writers = history.writers(base.memory)
     start = next(
         (node for node in history.program.nodes if any(v.memory == base.memory for v in node.outputs)), None
     )
