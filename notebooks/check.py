@@ -245,7 +245,7 @@ def rescale(answer):
     hint = "Append the peak to `log` as a plain number: `.item()` gives one."
     is_plain = all(isinstance(entry, float) for entry in log)
     need(is_plain and log == [4.0], hint, f"the log {log}", "the log [4.0], for x = [1, 4]")
-    graph = nbkit.trace(lambda x: answer(x, log), example)
+    graph = nbkit.trace(lambda x: answer(x, []), example)
     got = replayed(graph, x, "The number that Python read comes back into an op. Divide by the tensor.")
     same(got, x / x.max(), "Divide `x` by its own peak.", given=f"x of {shown(x)}")
 
