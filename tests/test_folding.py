@@ -109,7 +109,7 @@ def test_plumbing_can_be_left_out(trained):
 
 def test_only_what_changes_no_number_is_plumbing():
     graph = nbkit.trace(lambda x: ((x + 0).double()[None, :][:, :3] * 1 + 1).T, torch.zeros(9))
-    assert Picture(graph, plumbing=False).titles == ["x input", "…[:, :3]", "… + 1", "output = T"]
+    assert Picture(graph, plumbing=False).titles == ["x input", "…[:, :3]", "… + 1", "output = .T"]
 
 
 @pytest.mark.parametrize("page, size", [("slide", (1280, 720)), ("300x200", (300, 200))])

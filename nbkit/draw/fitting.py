@@ -12,7 +12,7 @@ from nbkit.draw.groups import Group, can_open
 from nbkit.draw.outline import Outline
 from nbkit.draw.runs import WEIGHTY
 from nbkit.draw.view import Box, View
-from nbkit.graph.node import Node
+from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import is_a
 
 # Width and height, in pixels.
@@ -22,6 +22,8 @@ PAGE = (1150, 1200)
 _FIRST_ROW, _ROW, _LETTER, _SMALL_LETTER, _PADDING = 25, 14, 6.8, 5.4, 20
 _GAP, _FRAME_TOP, _FRAME_SIDE = 17, 27, 8
 _MOST_BOXES = 70
+# Up to this many ops, all code is worth showing.
+_FEW = 24
 
 
 def fitted(outline: Outline, page: Size = PAGE) -> View:
@@ -49,7 +51,8 @@ def _open_what_fits(outline: Outline, folds: Folds, page: Size, direction: str) 
         tried.update(alike.values())
         is_weighty = importance(best)[0] == _Importance.MODEL
         is_only = outline.root.children == [best]
-        if not (is_only or _is_worth_opening(best, folds)) or (is_crowded and best.scope and not is_weighty):
+        is_wanted = is_only or (_is_worth_opening(best, folds) and not importance.is_an_aside(best))
+        if not is_wanted or (is_crowded and best.scope and not is_weighty):
             continue
         if all(map(float.__le__, sketch.size(folds.opened | groups), map(float, limit))):
             folds.opened |= groups
@@ -82,12 +85,20 @@ def _kind(group: Group) -> Hashable:
 def _is_worth_opening(group: Group, folds: Folds) -> bool:
     """A library's layer or function is one step to its user, however many ops it takes."""
     shown = folds.member(group) if group.kind == "roll" else group
+    if group.chore:
+        return False
     if shown.library:
-        return any(inner.kind in ("module", "roll", "pass") or inner.path for inner in shown.without_runs())
+        return any(map(_holds_a_call, shown.groups))
     siblings = group.parent.groups if group.parent and group.kind == "module" else []
     if any(other.title == group.title and not can_open(other) for other in siblings):
         return False
     return group.kind != "roll" or shown.stop - shown.start > 1
+
+
+def _holds_a_call(group: Group) -> bool:
+    """Whether it is or holds a module's call or construction, or the user's own function."""
+    is_one = group.scope or group.path or (group.kind == "function" and not group.library)
+    return bool(is_one) or any(map(_holds_a_call, group.groups[: 1 if group.kind == "roll" else None]))
 
 
 class _Importance:
@@ -99,6 +110,18 @@ class _Importance:
         weighty = [is_a(node, WEIGHTY) for node in outline.ops]
         trained = [is_it and node.ambient.grad for is_it, node in zip(weighty, outline.ops)]
         self._before = [[0, *itertools.accumulate(flags)] for flags in (trained, weighty)]
+        self._ops = outline.ops
+        self._trains = len(outline.ops) > _FEW and any(node.kind is Kind.BACKWARD for node in outline.ops)
+
+    def is_an_aside(self, group: Group) -> bool:
+        """In a picture of training: code that prepares data or evaluates, which no gradient passes."""
+        is_code = group.kind in ("function", "loop", "module", "roll") or group.library
+        if not (self._trains and is_code) or any(
+            outer.scope for outer in group.outward() if outer is not group
+        ):
+            return False
+        nodes = self._ops[group.start : group.stop]
+        return not any(n.kind is Kind.BACKWARD or any(v.requires_grad for v in n.outputs) for n in nodes)
 
     def __call__(self, group: Group) -> tuple[int, ...]:
         trained, weighty = (counts[group.stop] - counts[group.start] for counts in self._before)

@@ -17,7 +17,7 @@ class Folds:
 
     def member(self, roll: Group) -> Group:
         """The first of a stack of blocks, but the last pass of a loop: the variables hold its values."""
-        usual = roll.children[-1 if is_loop(roll) else 0]
+        usual = roll.typical or roll.children[-1 if is_loop(roll) else 0]
         assert isinstance(usual, Group)
         return self.chosen.get(roll, usual)
 
@@ -51,7 +51,10 @@ class Folds:
 def is_loop(roll: Group) -> bool:
     """Whether the same code and modules run again, rather than one block after another."""
     first, second = roll.children[:2]
-    while isinstance(first, Group) and isinstance(second, Group):
+    while isinstance(first, Group) and isinstance(second, Group) and roll.typical is None:
+        if first.kind == "module" and first.scope is None and not roll.is_rolled_loop:
+            # Layers that are not torch's modules, or their constructors.
+            return False
         if first.scope and second.scope:
             return first.scope.module is second.scope.module
         first, second = first.children[0], second.children[0]

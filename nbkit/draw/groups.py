@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from nbkit.graph.node import Node
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.origin import Frame, Scope, Site
 
 # Deeper calls are flattened, so that a recursive function cannot exhaust our own stack.
@@ -39,6 +39,10 @@ class Group:
     # The inputs and state that are drawn inside it.
     sources: list[Node] = field(default_factory=list, repr=False)
     parent: Group | None = field(default=None, repr=False)
+    # For a training loop whose passes differ: the one that is most like the rest.
+    typical: Group | None = field(default=None, repr=False)
+    # For a loop that only looks after weights, as an optimizer would: its line of code.
+    chore: str = ""
 
     @property
     def groups(self) -> list[Group]:
@@ -47,11 +51,6 @@ class Group:
     @property
     def is_rolled_loop(self) -> bool:
         return self.kind == "roll" and self.groups[0].kind == "pass"
-
-    def without_runs(self) -> list[Group]:
-        return [
-            inner for group in self.groups for inner in (group.groups if group.kind == "run" else [group])
-        ]
 
     def outward(self) -> Iterator[Group]:
         group: Group | None = self
@@ -99,14 +98,27 @@ class _Open(NamedTuple):
     places: set[Hashable]
 
 
-def nest(ops: Sequence[Node]) -> Group:
+def step_loops(ops: Sequence[Node]) -> set[str]:
+    """The loops of which a step is one pass: those around its backward passes, unless one accumulates."""
+    passes = [node for node in ops if node.kind is Kind.BACKWARD]
+    loops = [[level.title for level in _levels(node) if level.kind == "loop"] for node in passes]
+    accumulating = {own[-1] for node, own in zip(passes, loops) if own and _runs_twice(node, passes)}
+    return {title for own in loops for title in own} - accumulating
+
+
+def _runs_twice(node: Node, nodes: Sequence[Node]) -> bool:
+    return sum(other.site is node.site for other in nodes) > 1
+
+
+def nest(ops: Sequence[Node], unframed: Container[str] = ()) -> Group:
+    """The loops whose titles are in `unframed` get no group."""
     root = Group("root", "", 0)
     chain = [_Open(_Level("root", "", None), root, set())]
     known: dict[tuple[Site, Scope | None], list[_Level]] = {}
     constructors = []
     for position, node in enumerate(ops):
         if (node.site, node.scope) not in known:
-            known[node.site, node.scope] = _levels(node)
+            known[node.site, node.scope] = [level for level in _levels(node) if level.title not in unframed]
         levels = known[node.site, node.scope]
         shared = 1
         while shared < min(len(chain), len(levels)) and chain[shared].level == levels[shared]:
@@ -128,13 +140,12 @@ def nest(ops: Sequence[Node]) -> Group:
         for entry in chain:
             entry.group.stop = position + 1
     for group in constructors:
-        group.path = _owner(ops[group.start : group.stop])
+        group.path = owner([v for node in ops[group.start : group.stop] for v in node.outputs if v.is_weight])
     return root
 
 
-def _owner(ops: Sequence[Node]) -> str:
-    """The path of the module that holds all the state which these ops make."""
-    state = [value for node in ops for value in node.outputs if value.is_weight]
+def owner(state: Sequence[Value]) -> str:
+    """The path of the module that holds all of this state."""
     paths = [value.name.split(".")[:-1] for value in state if value.name]
     shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))
     return ".".join(parts[0] for parts in shared)
@@ -197,7 +208,10 @@ def _constructed(caller: Frame) -> str | None:
     """The class as its caller wrote it; None for `super().__init__()`, which is the same construction."""
     expression = caller.text[slice(*caller.columns)] if caller.columns else ""
     callee = re.match(r"[\w.\[\]]*?(\w+)\(", expression)
-    return None if callee is None or "__init__" in expression else callee[1]
+    if callee is None or "__init__" in expression:
+        return None
+    # A library's `cls(...)` does not say what is made.
+    return None if caller.library and callee[1].islower() else callee[1]
 
 
 def _deserves_a_box(frame: Frame) -> bool:

@@ -7,11 +7,16 @@ from dataclasses import dataclass, field
 
 from nbkit.draw import text
 from nbkit.draw.folding import Folds, is_loop
-from nbkit.draw.groups import Group
-from nbkit.draw.outline import Outline
+from nbkit.draw.groups import Group, owner
+from nbkit.draw.outline import Outline, averages_gradients
+from nbkit.draw.rolling import is_optimizer_step
 from nbkit.draw.view import Box
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.spelling import UNNAMED, short_text
+from nbkit.graph.step import resume
+
+# A folded box gives its result's shape in place of numbers that take more letters than this.
+_BRIEF = 20
 
 
 @dataclass
@@ -36,6 +41,11 @@ def label(outline: Outline, box: Box) -> Label:
     node = outline.seen(box.nodes[-1])
     if box.group is not None:
         made = _folded(outline, box.group, box.nodes)
+    elif box.elsewhere:
+        first = box.nodes[0]
+        line = next((frame for frame in first.stack[::-1] if frame.loops), first.source)
+        made = Label("", "only in other passes", "group")
+        made.rows = [("detail", f"{text.count(len(box.nodes), 'op')}, from {line.unit}, line {line.line}")]
     elif (
         outline.options.module
         and node.outputs
@@ -63,7 +73,11 @@ def label(outline: Outline, box: Box) -> Label:
 
 
 def single(outline: Outline, node: Node) -> Label:
-    if node.kind is Kind.INPUT:
+    if node.func is resume:
+        made = Label(node.name or "", "from the step before", "state", joint="  ")
+    elif averages_gradients(node):
+        made = Label("", f"{node.op}: {text.count(len(node.inputs), 'gradient')}", "effect")
+    elif node.kind is Kind.INPUT:
         role = "" if node.op == "leaf" and node.name else node.op
         made = Label(node.name or "", role, _source_look(outline, node), joint="  ")
     else:
@@ -73,11 +87,22 @@ def single(outline: Outline, node: Node) -> Label:
             name = short_name(node, value)
             names[value] = UNNAMED if name in names.values() else name
         results = ", ".join(value.name for value in node.outputs[:3] if value.name) or node.failed_name
-        call = text.clip(short_text(node, names))
+        call = short_text(node, names)
+        if node.kind in (Kind.UPDATE, Kind.SETTING) and "." in call:
+            # A long class name must not push the method out.
+            kind, _, method = call.partition(".")
+            call = f"{text.clip(kind, 32)}.{method}"
+        call = text.clip(call)
         # `w = w -= step` would say it twice.
         name = "" if not results or call == results or (node.writes and results in call) else results
         made = Label(name, call, "op" if node.kind is Kind.OP else "effect")
     made.rows = _result_rows(outline, node)
+    if node.kind is Kind.UPDATE and node.opaque:
+        made.rows.insert(0, ("detail", "calls your code, which is not drawn"))
+    if is_optimizer_step(node) and outline.has_two_optimizers:
+        weights = [value for value in node.inputs if value.is_weight]
+        named = owner(weights) or ", ".join(value.name or UNNAMED for value in weights)
+        made.rows.append(("detail", text.clip(f"updates {named}", 32)))
     return made
 
 
@@ -90,7 +115,7 @@ def _source_look(outline: Outline, node: Node) -> str:
     return "state" if any(map(outline.program.is_state, node.outputs)) else "input"
 
 
-def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
+def _result_rows(outline: Outline, node: Node, letters: float = math.inf) -> list[tuple[str, str]]:
     values = [value for value in node.outputs if value.dtype is not None]
     if len(values) != 1:
         shapes = [text.shape(value) for value in values]
@@ -104,7 +129,7 @@ def _result_rows(outline: Outline, node: Node) -> list[tuple[str, str]]:
     (value,) = values
     tensor = outline.trace.tensor(value)
     contents = text.numbers(tensor)
-    if contents is None or tensor is None:
+    if contents is None or tensor is None or len(contents) > letters or tensor.ndim > 2:
         return [("detail", text.shape(value))]
     rows = [("value", f"now {contents}" if outline.is_read_now(value) else contents)]
     gradient, held = outline.trace.gradient(value), outline.held.get(value)
@@ -119,6 +144,8 @@ def heading(group: Group) -> tuple[str, str]:
     """A group's own name and what it is, such as ("h.0–11", "GPT2Block ×12")."""
     if group.kind == "roll":
         members, times = group.groups, f"×{len(group.children):,}"
+        if group.chore:
+            return "", f"{text.clip(group.chore)}  {times}"
         if members[0].kind == "pass":
             return f"loop {times}", group.title
         return _from_to(_attribute(members[0]), _attribute(members[-1])), f"{heading(members[0])[1]} {times}"
@@ -177,9 +204,12 @@ def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     name, title = heading(group)
     made = Label(name, title, "roll" if group.kind == "roll" else "group", joint="  ")
     last = outline.result_of(nodes)
-    made.rows = _result_rows(outline, outline.seen(last))
+    made.rows = _result_rows(outline, outline.seen(last), _BRIEF)
+    if group.chore or (last.name is None and (group.kind in ("loop", "pass") or group.is_rolled_loop)):
+        # Whatever it happened to compute last is not its result.
+        made.rows = []
     tone, result = made.rows[0] if made.rows else ("detail", "")
-    parts = [f"{last.name}: {result}" if last.name and len(last.outputs) == 1 else result]
+    parts = [f"{last.name}: {result}" if result and last.name and len(last.outputs) == 1 else result]
     if group.kind == "module" and group.scope is None and group.path:
         # A constructor has no result. What it writes its parameters with says more.
         made.rows, parts = [], [", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2])]

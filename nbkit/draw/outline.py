@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,15 +11,17 @@ from typing import NamedTuple
 import torch
 
 from nbkit import compat
-from nbkit.draw.groups import Group, nest
+from nbkit.draw.choosing import calls_of, is_frameworks, worth_drawing
+from nbkit.draw.groups import Group, nest, step_loops
 from nbkit.draw.options import Options
+from nbkit.draw.rolling import is_optimizer_step
 from nbkit.draw.runs import is_plumbing
 from nbkit.draw.tidying import tidy
 from nbkit.graph.depend import edges
-from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Kind, Node, Value
+from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.origin import ModuleInfo
 from nbkit.graph.program import Program
+from nbkit.graph.step import carry, resume
 from nbkit.observe.costs import Cost
 from nbkit.observe.trace import Trace
 
@@ -57,17 +58,17 @@ class Outline:
         self.program, self.trace, self.notes, self.options = program, trace, notes, options
         # In a trial: what each leaf's `.grad` held before the backward pass that added to it.
         self.held: Mapping[Value, torch.Tensor | None] = {}
-        shown = _without_fed_examples(program, _without_size_checks(program, {*notes.marks, notes.failed}))
-        self.ops = [node for node in shown if not _is_source(node)]
+        shown = worth_drawing(program, {*notes.marks, notes.failed})
+        self.ops = [node for node in shown if not is_source(node) and node.func is not carry]
         outer: set[ModuleInfo] = set()
         if options.module is not None:
-            self.ops, outer = _calls_of(options.module, self.ops)
+            self.ops, outer = calls_of(options.module, self.ops)
         # The ops that arrows go straight through.
-        self.bypassed = set() if options.plumbing else self._plumbing()
+        self.bypassed = self._plumbing()
         self.ops = [node for node in self.ops if node not in self.bypassed]
         self.position = {node: position for position, node in enumerate(self.ops)}
         self.written = {memory for node in program.nodes for memory in node.writes}
-        self.root = nest(self.ops)
+        self.root = nest(self.ops, step_loops(self.ops) if program.step else ())
         tidy(self.root, self.ops, lambda group: group.scope is not None and group.scope.module in outer)
         # Every group, parents first, and the innermost group of each op and source.
         self.groups = [self.root]
@@ -79,6 +80,8 @@ class Outline:
                 else:
                     child.parent = group
                     self.groups.append(child)
+        for group in self.groups:
+            group.chore = self._chore(group) if group.is_rolled_loop else ""
         # Constructors do not feed one another, so to the right they stand in a column and not in a long row.
         constructs = any(group.path and group.scope is None for group in self.groups)
         self.direction = options.direction or ("right" if constructs else None)
@@ -130,13 +133,44 @@ class Outline:
         whole = self.notes.whole or self.program
         return (whole if whole.own(value) in whole.producer else self.program).addresses.of(value)
 
+    @cached_property
+    def carried(self) -> list[tuple[Node, Node]]:
+        """In a step: each op whose result is handed on, with the node at which the next run finds it."""
+        starts = {node.inputs[0].memory: node for node in self.program.nodes if node.func is resume}
+        return [
+            (self.program.producer[value], starts[state.memory])
+            for node in self.program.nodes
+            if node.func is carry
+            for state, value in zip(*node.args)
+            if state.memory in starts
+        ]
+
+    @cached_property
+    def has_two_optimizers(self) -> bool:
+        return len({node.writes for node in self.ops if is_optimizer_step(node)}) > 1
+
+    def _chore(self, loop: Group) -> str:
+        """The line of a loop that only clears, updates or hooks one tensor after another."""
+        line = ""
+        for node in self.ops[loop.start : loop.stop]:
+            is_forward = node.ambient.grad and any(value.requires_grad for value in node.outputs)
+            if node.scope or node.kind in (Kind.BACKWARD, Kind.UPDATE) or (is_forward and not node.writes):
+                return ""
+            if any(memory == HOOKS or abs(memory) in self.program.state for memory in node.writes):
+                line = line or node.source.text.partition("#")[0].strip()
+        return line
+
     def _plumbing(self) -> set[Node]:
         """A result stays, and so does an op about which there is something to say."""
+        ops = self.ops
+        if self.options.plumbing:
+            # A framework divides the loss by 1 when it accumulates nothing.
+            ops = list(filter(is_frameworks, ops)) if self.program.step else []
         passed_on = {value for node in self.ops for value in node.inputs}.difference(self.program.targets)
         noted = {*self.notes.marks, *(node for node, reason in self.notes.outdated.items() if reason)}
         return {
             node
-            for node in self.ops
+            for node in ops
             if is_plumbing(node) and node.outputs[0] in passed_on
             if not (node in noted or self.error(node) or self.trace.trouble(node).born)
         }
@@ -162,6 +196,7 @@ class Outline:
         links = []
         last_write: dict[int, Node] = {}
         origins: dict[Node, list[tuple[Node, Value]]] = {}
+        chores = {node for group in self.groups if group.chore for node in self.ops[group.start : group.stop]}
         for node, direct in edges(shown).items():
             sources = [
                 origin for source, value in direct for origin in origins.get(source, [(source, value)])
@@ -172,7 +207,13 @@ class Outline:
                 continue
             writers = [last_write[memory] for memory in _gradients_read(node) if memory in last_write]
             # A step or `w.grad` follows from the backward pass; arrows from the weights would only clutter.
-            if node.kind is not Kind.UPDATE and not (writers and node.op == "grad"):
+            if node.kind is Kind.UPDATE or node in chores or averages_gradients(node):
+                sources = [
+                    (source, value)
+                    for source, value in sources
+                    if source in chores or not (value.is_weight or value.memory < 0 or HOOKS in node.writes)
+                ]
+            if not (writers and node.op == "grad"):
                 links += [Link(source, node, value) for source, value in sources if value not in self.tucked]
             links += [Link(writer, node, None) for writer in dict.fromkeys(writers)]
             last_write.update(dict.fromkeys(node.writes, node))
@@ -190,9 +231,11 @@ class Outline:
                 first = self.position[first_use[node]]
                 last = max([first, *(last_use.get(value, first) for value in node.outputs)])
                 around = [group for group in self.home[first_use[node]].outward() if last in group]
-                if not _is_source(node):
+                if not is_source(node):
                     # It comes from outside the module that was asked for.
                     around = [group for group in around if group.kind in ("pass", "root")]
+                elif node.func is resume:
+                    around = [group for group in around if group.kind in ("module", "root")]
                 elif node.name is not None and node.op not in ("parameter", "buffer"):
                     around = [group for group in around if group.kind in ("pass", "part", "root")]
                 home = next(
@@ -222,7 +265,7 @@ def _gradients_read(node: Node) -> list[int]:
     """The gradients that `w.grad` or an optimizer reads, or a backward pass adds to: none is an operand."""
     if node.op == "grad" and node.kind is Kind.OP:
         return [value.memory for value in node.outputs]
-    if node.kind in (Kind.UPDATE, Kind.BACKWARD) and not node.resets:
+    if (node.kind in (Kind.UPDATE, Kind.BACKWARD) and not node.resets) or averages_gradients(node):
         return [-abs(memory) for memory in node.writes]
     return []
 
@@ -231,54 +274,12 @@ def _is_one_op(group: Group) -> bool:
     return group.kind == "module" and group.stop - group.start == 1
 
 
-def _is_source(node: Node) -> bool:
-    return node.kind is Kind.INPUT or (node.kind is Kind.LOST and node.result is not None)
+def averages_gradients(node: Node) -> bool:
+    """Its operands are the weights, but what it sends and writes are their gradients."""
+    return node.sends and any(-value.memory in node.writes and value.is_weight for value in node.inputs)
 
 
-def _without_size_checks(program: Program, marked: Container[Node | None]) -> list[Node]:
-    """Reads of sizes are many and dull; the listing has them. A branch on a value is drawn."""
-    return [
-        node
-        for node in program.shown
-        if node in marked
-        or node.error
-        or not (node.kind is Kind.SIZE or (node.guard is not None and node.guard.what != "value"))
-    ]
-
-
-def _without_fed_examples(program: Program, nodes: list[Node]) -> list[Node]:
-    """In `feed("x", torch.randn(3))` the `randn` leads nowhere: the input stands for what it made."""
-
-    def line(node: Node) -> tuple[object, str, int]:
-        return node.site.run, node.source.file, node.source.line
-
-    lines = {line(node) for node in nodes if node.kind is Kind.INPUT and node.result.declared}
-    used = set(program.targets)
-    kept = []
-    for node in reversed(nodes):
-        is_idle = node.kind is Kind.OP and not (node.name or node.writes or node.error)
-        if not (is_idle and line(node) in lines and used.isdisjoint(node.outputs)):
-            kept.append(node)
-            used.update(node.inputs)
-    return kept[::-1]
-
-
-def _calls_of(path: str, ops: list[Node]) -> tuple[list[Node], set[ModuleInfo]]:
-    """The ops inside a module, and the modules around it. Its path may leave out its first variable."""
-    scopes = {node.scope: list(node.scope.outward()) for node in ops if node.scope}
-    called = list(dict.fromkeys(scope.module for chain in scopes.values() for scope in reversed(chain)))
-    for spell in (str, lambda full: full.partition(".")[2]):
-        # By prefix, because a ModuleList holds modules and is never called itself.
-        if named := {module for module in called if f"{spell(module.path)}.".startswith(f"{path}.")}:
-            chains = {scope: [s.module for s in chain] for scope, chain in scopes.items()}
-            inside = {scope: chain for scope, chain in chains.items() if not named.isdisjoint(chain)}
-            outer = {
-                m
-                for chain in inside.values()
-                for m in chain[max(map(chain.index, named.intersection(chain))) + 1 :]
-            }
-            return [node for node in ops if node.scope in inside], outer
-    known = [module.path for module in called]
-    some = list(dict.fromkeys(difflib.get_close_matches(path, known) + known))[:8]
-    listed = f"It has {', '.join(f'`{name}`' for name in some)}." if some else "It calls no module."
-    raise Refusal(f"There is no module `{path}` in this graph. {listed}")
+def is_source(node: Node) -> bool:
+    return (
+        node.kind is Kind.INPUT or node.func is resume or (node.kind is Kind.LOST and node.result is not None)
+    )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from nbkit.draw.groups import Child, Group, around, span
-from nbkit.graph.node import Node
+from nbkit.graph.node import Kind, Node
 
 # A graph this small is drawn op by op, loops and all.
 _TINY = 12
@@ -51,6 +52,19 @@ class Roller:
                 at += 1
         return rolled
 
+    def training_loop(self, passes: list[Group]) -> Group | None:
+        """One roll for a loop that trains, although some of its passes also log, evaluate or update."""
+        nodes = self.ops[passes[0].start : passes[-1].stop]
+        if len(passes) < 2 or len(self.ops) <= _TINY or not any(n.kind is Kind.BACKWARD for n in nodes):
+            return None
+        roll = around("roll", passes[0].title, passes)
+        numbers = {one: self._number(one) for one in passes}
+        counts = Counter(numbers.values())
+        if len(counts) > 1:
+            updating = [one for one in passes if any(map(is_optimizer_step, self.ops[one.start : one.stop]))]
+            roll.typical = max(reversed(updating or passes), key=lambda one: counts[numbers[one]])
+        return roll
+
     def _worth_rolling(self, units: list[list[Child]]) -> bool:
         first = units[0][0]
         if len(units) > 2 or (isinstance(first, Group) and first.kind == "pass"):
@@ -61,6 +75,8 @@ class Roller:
         if len(unit) == 1 and isinstance(unit[0], Group):
             return unit[0]
         titles = [self.ops[child].op if isinstance(child, int) else child.title for child in unit]
+        if all(isinstance(child, Group) and child.kind == "pass" for child in unit):
+            return around("part", f"{len(unit)} passes of {titles[0]}", unit)
         return around("part", ", ".join(titles), unit)
 
     def in_parts(self, children: list[Child]) -> list[Child]:
@@ -83,6 +99,25 @@ class Roller:
         else:
             part.title = f"ops {part.start + 1:,} to {part.stop:,}"
         return part
+
+
+def is_optimizer_step(node: Node) -> bool:
+    return node.kind is Kind.UPDATE and max(node.writes, default=0) > 0
+
+
+def twins(ops: Sequence[Node], member: Group, other: Group) -> dict[int, int]:
+    """For the ops of one member of a roll, the positions of those that do the same in another, if any do."""
+    if member.parent is None or member.parent.typical is None:
+        return dict(zip(span(member), span(other)))
+    theirs = defaultdict(list)
+    for at in reversed(span(other)):
+        theirs[ops[at].site, ops[at].op].append(at)
+    # In order; and if an inner loop ran for longer here, its last pass there stands for the rest.
+    return {
+        at: left.pop() if len(left) > 1 else left[0]
+        for at in span(member)
+        if (left := theirs[ops[at].site, ops[at].op])
+    }
 
 
 def _work(node: Node) -> Hashable:

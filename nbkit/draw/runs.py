@@ -12,22 +12,21 @@ from nbkit.graph.ops import Family, arguments, is_a, plain
 # The ops that a model is known by.
 WEIGHTY = Family.PRODUCT | Family.CONVOLUTION | Family.ATTENTION | Family.RECURRENT
 _FINISHING = Family.NORM | Family.ACTIVATION | Family.DROPOUT
+_COPIES = ("contiguous", "clone", "expand", "expand_as")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def is_plumbing(node: Node) -> bool:
     """Whether it hands on all the numbers of one operand as they are: a view, a cast, a copy or `+ 0`."""
-    if node.kind is not Kind.OP or node.writes or len(node.outputs) != 1 or not node.tensors:
+    if node.kind is not Kind.OP or len(node.outputs) != 1 or not node.tensors:
         return False
+    other = arguments(node).get("other") if plain(node) in _NEUTRAL else None
+    if node.writes or other is not None:
+        return isinstance(other, int | float) and other == _NEUTRAL[plain(node)]
     if is_a(node, Family.MOVE | Family.RESHAPE | Family.CAST) or plain(node) in _COPIES:
         return True
-    if is_a(node, Family.INDEX) and is_view(node):
-        return _long_sides(node.outputs[0].shape) == _long_sides(node.inputs[0].shape)
-    other = arguments(node).get("other") if plain(node) in _NEUTRAL else None
-    return isinstance(other, int | float) and other == _NEUTRAL[plain(node)]
-
-
-_COPIES = ("contiguous", "clone", "expand", "expand_as")
+    is_slice = is_a(node, Family.INDEX) and is_view(node)
+    return is_slice and _long_sides(node.outputs[0].shape) == _long_sides(node.inputs[0].shape)
 
 
 def _long_sides(shape: Sequence[object]) -> list[object]:

@@ -47,7 +47,7 @@ ARROWS = {
     "value": {},
     "order": {"style": "invis"},
     "carried": {"style": "dashed", "constraint": "false", "color": "#5b8fd6"},
-    "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "2.4"},
+    "gradient": {"style": "dotted", "color": GRADIENT, "penwidth": "2", "arrowsize": "0.5"},
     "update": {"style": "dashed", "dir": "back", "weight": "0", "color": UPDATE, "penwidth": "1.6"},
 }
 BACKWARD_ARROW = {"dir": "both", "arrowtail": "empty", "color": GRADIENT, "penwidth": "1.6"}

@@ -47,9 +47,15 @@ class _Tidier:
                 # It is about to be dissolved, and what is around it is arranged as a whole.
                 return
             children = self._put_away(self._in_passes(children, group.title), group.title)
+        elif group.kind == "loop" and (roll := self._as_training(children)):
+            children = [roll]
         elif group.kind == "loop" and len(children) == 1 and isinstance(children[0], Group):
             children = children[0].children if children[0].kind == "pass" else children
         group.children = self._arranged(children)
+
+    def _as_training(self, children: list[Child]) -> Group | None:
+        passes = [child for child in children if isinstance(child, Group) and child.kind == "pass"]
+        return self.roller.training_loop(passes) if passes == children else None
 
     def _arranged(self, children: list[Child]) -> list[Child]:
         return self.roller.in_parts(in_runs(self.roller.rolled(children), self.ops))
@@ -98,7 +104,7 @@ class _Tidier:
     def _is_own_work(self, child: Child) -> bool:
         if isinstance(child, int):
             return self.ops[child].stack[-1].library
-        if child.kind == "module" or (child.kind == "function" and not child.library):
+        if child.scope or (child.kind in ("module", "function") and not child.library):
             return False
         return all(map(self._is_own_work, child.children[: 1 if child.kind == "roll" else None]))
 
@@ -123,8 +129,11 @@ class _Tidier:
         calls = defaultdict(list)
         for at, child in enumerate(children):
             if not self._is_own_work(child) and isinstance(child, Group):
-                calls[child.scope.module if child.scope else child.title].append(at)
-        starts = max(calls.values(), key=len, default=[])
+                callee = child.scope.module if child.scope else child.title
+                calls[self.ops[child.stop - 1].ambient.grad, callee].append(at)
+        # A loop that trains may call the model more often to evaluate it.
+        training = [starts for (grad, _), starts in calls.items() if grad and len(starts) >= _LOOPING]
+        starts = max(training or calls.values(), key=len, default=[])
         if len(starts) < _LOOPING:
             return children
         # A pass ends with the code that follows the last call, or with as much of that as it ran.
@@ -139,7 +148,18 @@ class _Tidier:
             around("pass", title, self._arranged(self._put_away(children[start:end], function)))
             for start, end in itertools.pairwise([starts[0], *ends])
         ]
-        return [*children[: starts[0]], *self.roller.rolled(passes), *children[ends[-1] :]]
+        before, after = children[: starts[0]], children[ends[-1] :]
+        if (roll := self._as_training(passes)) is None:
+            return [*before, *self.roller.rolled(passes), *after]
+        return [
+            *self._aside(before, f"start of {function}()"),
+            roll,
+            *self._aside(after, f"end of {function}()"),
+        ]
+
+    def _aside(self, children: list[Child], title: str) -> list[Child]:
+        """What a framework does around its training loop, such as checking the model, takes one box."""
+        return [around("part", title, self._arranged(children), library=True)] if children else []
 
     def _put_away(self, children: list[Child], function: str) -> list[Child]:
         """Each stretch of a library's own work becomes one box, unless it has a hand in training."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from typing import NamedTuple
 from nbkit.draw.folding import Folds, is_loop
 from nbkit.draw.groups import Group, can_open
 from nbkit.draw.outline import Outline
+from nbkit.draw.rolling import twins
 from nbkit.graph.node import Kind, Node, Value
 
 _MOST_SOURCES = 12
+_MOST_IN_A_COLUMN = 6
 
 
 @dataclass(eq=False)
@@ -22,6 +25,8 @@ class Box:
     id: str
     nodes: list[Node]
     group: Group | None = None
+    # A rolled loop, if these nodes ran only in its passes that are not drawn.
+    elsewhere: Group | None = None
 
 
 @dataclass(eq=False)
@@ -56,13 +61,15 @@ class View:
         self.panels: list[Panel] = []
         self.box_of: dict[Node, Box] = {}
         # For each op, the op that is drawn for it: itself, or its twin in the shown member of a roll.
-        self._twin = list(range(len(outline.ops)))
+        self._twin: list[float] = list(range(len(outline.ops)))
         self._in_loop = [False] * len(outline.ops)
         self.top = self._panel(outline.root)
         # With the values that travel along each.
         self.arrows: dict[Arrow, list[Value]] = defaultdict(list)
         self._connect()
         self._keep_in_order()
+        for panel in self.panels if outline.direction != "right" or outline.options.direction else ():
+            self._stack_loose_ends(panel)
         # For an update's arrow that ends at a frame, that frame.
         self.ends_at: dict[Arrow, Panel] = {}
         if outline.options.backward:
@@ -91,18 +98,38 @@ class View:
                     # A layer of several ops, such as batch norm, stays shut and has its state beside it.
                     panel.items += [self._box([node]) for node in child.sources if node.result.is_weight]
                 panel.items.append(self._box(ops[child.start : child.stop], child))
-        for member in group.groups if group.kind == "roll" else ():
-            for position, twin in zip(range(member.start, member.stop), range(shown.start, shown.stop)):
+        if group.kind == "roll":
+            self._stand_in(panel, shown)
+        return panel
+
+    def _stand_in(self, panel: Panel, shown: Group) -> None:
+        """The boxes of the member that is drawn stand for the other members' ops too."""
+        ops, roll = self.outline.ops, panel.group
+        alone = []
+        for member in roll.groups:
+            found = twins(ops, member, shown) if member is not shown else {}
+            for position, twin in found.items():
                 self._twin[position] = self._twin[twin]
                 self._in_loop[position] = self._in_loop[twin]
                 self.box_of[ops[position]] = self.box_of[ops[twin]]
-        return panel
+            alone += [
+                at for at in range(member.start, member.stop) if member is not shown and at not in found
+            ]
+        if alone:
+            box = self._box([ops[at] for at in alone])
+            box.elsewhere = roll
+            panel.items.append(box)
+            for at in alone:
+                # After all that is drawn of the loop, and before what follows it.
+                self._twin[at] = roll.stop - 0.5
 
     def _connect(self) -> None:
         position = self.outline.position
         for source, target, value in self.outline.links:
             tail, head = self.box_of.get(source), self.box_of[target]
             if tail is None:
+                continue
+            if (tail.elsewhere or head.elsewhere) and self._are_in_one_loop(tail, head):
                 continue
             kind = "gradient" if value is None else "value"
             if source in position and self._twin[position[source]] >= self._twin[position[target]]:
@@ -116,6 +143,14 @@ class View:
             elif tail is head:
                 continue
             self.arrows[Arrow(tail, head, kind)].extend([value] if value else [])
+        for last, first in self.outline.carried:
+            if last in self.box_of and first in self.box_of and self.box_of[last] is not self.box_of[first]:
+                self.arrows[Arrow(self.box_of[last], self.box_of[first], "carried")] = []
+
+    def _are_in_one_loop(self, *boxes: Box) -> bool:
+        """What passes between the pass that is drawn and the others would only tangle."""
+        positions = [self.outline.position.get(box.nodes[0], -1) for box in boxes]
+        return any(box.elsewhere and all(at in box.elsewhere for at in positions) for box in boxes)
 
     def _keep_in_order(self) -> None:
         """A scheduler's step has no arrows, and would float to the top as if it came first."""
@@ -128,6 +163,31 @@ class View:
                         previous = box
                     elif previous is not None:
                         self.arrows[Arrow(previous, box, "order")] = []
+
+    def _stack_loose_ends(self, panel: Panel) -> None:
+        """What no arrow joins to the main part would stand in one wide row beside it. Make that a column."""
+        boxes = {
+            item: [item] if isinstance(item, Box) else [box for box, _ in item.walk()] for item in panel.items
+        }
+        part_of = {box: part for part in boxes.values() for box in part}
+        forward = [(tail, head) for tail, head, kind in self.arrows if kind != "carried"]
+        for tail, head in forward:
+            if tail in part_of and head in part_of and part_of[tail] is not part_of[head]:
+                joined = part_of[head]
+                part_of[tail] += joined
+                part_of.update(dict.fromkeys(joined, part_of[tail]))
+        parts = list({id(part): part for part in part_of.values()}.values())
+        sizes = [sum(len(box.nodes) for box in part) for part in parts]
+        if len(parts) < 3 or max(sizes) <= 2 * _MOST_IN_A_COLUMN:
+            return
+        del parts[sizes.index(max(sizes))]
+        tails, heads = ({pair[end] for pair in forward} for end in (0, 1))
+        # A part that has arrows out of the frame has its place already.
+        inside = [part for part in parts if all((tail in part) == (head in part) for tail, head in forward)]
+        for number, (above, below) in enumerate(itertools.pairwise(inside), 1):
+            ends = [box for box in above if box not in tails] if number % _MOST_IN_A_COLUMN else []
+            for end, start in itertools.product(ends[-1:], (box for box in below if box not in heads)):
+                self.arrows[Arrow(end, start, "order")] = []
 
     def _connect_updates(self) -> None:
         """From each update to what it writes: one arrow for a module whose weights it all writes."""

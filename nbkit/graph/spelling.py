@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from nbkit.graph.node import Built, Kind, Node, Value
-from nbkit.graph.ops import facts
+from nbkit.graph.ops import arguments, facts
 
 UNNAMED = "…"
 
@@ -46,8 +47,9 @@ def short_text(node: Node, names: Mapping[Value, str]) -> str:
 
     if getattr(node.func, "__name__", "") == "__get__" and node.inputs and node.guard is None:
         return f"{names[node.inputs[0]]}.{node.op}".removeprefix(UNNAMED)
+    options = _without_defaults(node)
     says_nothing = all(isinstance(arg, Value) and names[arg] == UNNAMED for arg in node.args)
-    if node.inputs and says_nothing and not node.kwargs and node.guard is None:
+    if node.inputs and says_nothing and not options and node.guard is None:
         return node.op
 
     if len(node.args) == 2 and not node.kwargs and node.guard is None:
@@ -56,13 +58,29 @@ def short_text(node: Node, names: Mapping[Value, str]) -> str:
             return f"{right} {op.symbol} {left}" if op.reflected else f"{left} {op.symbol} {right}"
         if node.op == "getitem":
             return f"{left}[{right[1:-1].rstrip(',') if isinstance(node.args[1], tuple) else right}]"
-    whole = call_text(node.copy(result=None), names)
+    whole = call_text(node.copy(result=None, kwargs=options), names)
     if node.kind is Kind.LOST:
         return "cannot be replayed" if node.result is None else "forgotten"
     if (len(whole) > 30 or whole.count(UNNAMED) > 2) and node.guard is None:
         operands = [names[value] for value in node.inputs[:3]] + [UNNAMED] * (len(node.inputs) > 3)
+        if set(operands) == {UNNAMED}:
+            operands = [UNNAMED]
+        # Without its `dim`, a sum would read as the sum of everything.
+        if node.kind is Kind.OP and (dim := arguments(node).get("dim")) is not None:
+            operands.append(f"dim={_argument(dim, names)}")
         return node.op if set(operands) <= {UNNAMED} else f"{node.op}({', '.join(operands)})"
     return whole
+
+
+def _without_defaults(node: Node) -> dict[str, Any]:
+    """Torch's Python functions pass on all their options, typed or not."""
+    parameters = inspect.signature(node.func).parameters if inspect.isfunction(node.func) else {}
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    return {
+        key: option
+        for key, option in node.kwargs.items()
+        if not (isinstance(option, int | float | str) and key in defaults and option == defaults[key])
+    }
 
 
 def _argument(arg: Any, label: Mapping[Value, str]) -> str:

@@ -14,6 +14,7 @@ from nbkit.draw.fitting import fitted
 from nbkit.draw.folding import Folds
 from nbkit.draw.groups import Group, can_open
 from nbkit.draw.render import RenderError, render
+from nbkit.draw.rolling import twins
 from nbkit.draw.view import View
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node, Value
@@ -46,6 +47,9 @@ class Browsing:
         """Fold a frame, unfold a folded box, or select a node; anything else clears the selection."""
         box = next((box for box in self.view.boxes if box.id == id), None)
         group = self.view.groups.get(id or "")
+        if box is not None and box.elsewhere:
+            self._select(box.nodes[0], unfold=False)
+            return
         if group is None or not can_open(group):
             self.selected = box.nodes[0] if box else None
             return
@@ -77,8 +81,10 @@ class Browsing:
         if self.selected is not None and (member := self.member()) and member.parent is not None:
             members = member.parent.groups
             other = members[(members.index(member) + by) % len(members)]
-            offset = self.outline.position[self.selected] - member.start
-            self._select(self.outline.ops[other.start + offset], unfold=False)
+            twin = twins(self.outline.ops, member, other).get(
+                self.outline.position[self.selected], other.start
+            )
+            self._select(self.outline.ops[twin], unfold=False)
 
     def step_to(self, step: int) -> None:
         if moments := self._timeline().moments:
