@@ -61,13 +61,11 @@ def exercise(judge):
 def shown(thing):
     """In a few words: a tensor by its shape and its first numbers."""
     if isinstance(thing, torch.Tensor):
-        numbers = thing.detach().flatten()
-        if thing.ndim == 0:
-            return shown(numbers.item())
-        more = ", ..." if len(numbers) > 4 else ""
-        return f"shape {tuple(thing.shape)}: {', '.join(map(shown, numbers[:4].tolist()))}{more}"
+        if thing.numel() <= 4:
+            return shown(thing.tolist())
+        return f"shape {tuple(thing.shape)}, starting {shown(thing.flatten()[:4])}"
     if isinstance(thing, (list, tuple)):
-        return f"[{'; '.join(map(shown, thing[:6]))}{'; ...' if len(thing) > 6 else ''}]"
+        return f"[{', '.join(map(shown, thing[:6]))}{', ...' if len(thing) > 6 else ''}]"
     if isinstance(thing, float):
         return f"{thing:.5g}"
     return repr(thing) if isinstance(thing, (int, str, type(None))) else f"a {type(thing).__name__}"
@@ -247,7 +245,7 @@ def rescale(answer):
     need(is_plain and log == [4.0], hint, f"the log {log}", "the log [4.0], for x = [1, 4]")
     graph = nbkit.trace(lambda x: answer(x, []), example)
     got = replayed(graph, x, "The number that Python read comes back into an op. Divide by the tensor.")
-    same(got, x / x.max(), "Divide `x` by its own peak.", given=f"x of {shown(x)}")
+    same(got, x / x.max(), "Divide `x` by its own peak.", given=f"x = {shown(x)}")
 
 
 @exercise
@@ -602,8 +600,8 @@ def whole_flip(answer):
         logging.disable(logging.NOTSET)
     x = torch.tensor([5.0, -1.0, 2.0]) + torch.rand(3) / 2
     task = "The sum decides for the whole tensor: `-x` if it is negative, and `x * 2` if not."
-    same(exported(x), x * 2, task, given=f"x of {shown(x)}")
-    same(exported(-x), x, task, given=f"x of {shown(-x)}")
+    same(exported(x), x * 2, task, given=f"x = {shown(x)}")
+    same(exported(-x), x, task, given=f"x = {shown(-x)}")
 
 
 # Lesson 9
