@@ -187,6 +187,15 @@ class Outline:
         if what == "failure":
             raise NotPortable("the code caught an error there, and might not for another input")
         subject = f"The {node.op if what == 'layout' else what} read at {node.source}"
+        if node.func is primitives.tested_item:
+            value, recorded, tests = node.args
+            number = Call(torch.Tensor.double, (Call(torch.Tensor.cpu, (Call(torch.squeeze, (value,)),)),))
+            for name, *rest in tests:
+                outcome = self.hold(torch.tensor(primitives.TESTS[name](recorded, *rest)), "expected")
+                yield Call(
+                    helpers.check_contents, (Call(getattr(torch, name), (number, *rest)), outcome, subject)
+                )
+            return
         if isinstance(expected, (list, np.ndarray)) and node.op in ("tolist", "numpy", "array"):
             (value,) = node.inputs
             contents = self.hold(torch.tensor(expected, dtype=value.dtype, device=value.device), "expected")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,28 @@ def sizes(tensor: torch.Tensor, dims: tuple[int, ...] | None) -> tuple[int | Non
     if dims is None:
         return tuple(shape)
     return tuple([shape[dim] if -len(shape) <= dim < len(shape) else None for dim in dims])
+
+
+# The name of a function in `TESTS`, and the constant that it compares with.
+Test = tuple[str] | tuple[str, float]
+TESTS: dict[str, Callable[..., bool]] = {
+    test.__name__: test
+    for test in (
+        *(operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
+        *(math.isfinite, math.isnan, math.isinf),
+    )
+}
+
+
+def tested_item(tensor: torch.Tensor, recorded: float, tests: tuple[Test, ...]) -> float:
+    """The tensor's number, or the recorded one if these tests cannot tell the two apart.
+
+    >>> [tested_item(torch.tensor(now), 1.0, (("lt", 5),)) for now in (2.0, 7.0)]
+    [1.0, 7.0]
+    """
+    now = tensor.item()
+    alike = all(TESTS[name](now, *rest) == TESTS[name](recorded, *rest) for name, *rest in tests)
+    return recorded if alike else now
 
 
 def has_gradient(tensor: torch.Tensor) -> bool:

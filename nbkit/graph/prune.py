@@ -29,7 +29,10 @@ def prune(program: Program, targets: Sequence[Value]) -> Program:
     if numbers := bearing.numbers():
         again = _Bearing(program, targets, lineage)
         shown = dependencies(candidates, roots=numbers.union(shown), state=state, guards=again)
-    nodes = dependencies(candidates, roots={*shown, *lineage.draws()}, state=state)
+    nodes = shown
+    if draws := lineage.draws().difference(shown):
+        again = _Bearing(program, targets, lineage)
+        nodes = dependencies(candidates, roots=draws.union(shown), state=state, guards=again)
     nodes = [node for node in nodes if node.op != "past"]
     made = {value for node in nodes for value in (*node.inputs, *node.outputs)}
     alone = [source_of(v, sources.get(v) or program.producer.get(v)) for v in targets if v not in made]
@@ -164,8 +167,10 @@ class _Bearing(Needs):
     def __init__(self, program: Program, targets: Sequence[Value], lineage: _Lineage) -> None:
         super().__init__(program.nodes)
         self._lineage, nodes = lineage, program.nodes
+        self._of_other_calls = Needs(nodes, in_layers=False)
         identities = {value.tracked for value in targets}
-        self.keep_names(name for name, value in program.names.items() if value.tracked in identities)
+        for needs in (self, self._of_other_calls):
+            needs.keep_names(name for name, value in program.names.items() if value.tracked in identities)
         if program.signature is not None:
             self.need(self.reach.result)
         memories = {value.memory for value in lineage.values}
@@ -186,7 +191,15 @@ class _Bearing(Needs):
         self.certain |= lineage.sends() | {node for node in lost if node.site.run in lineage.runs}
 
     def wants(self, node: Node) -> bool:
-        return super().wants(node) and not self._lineage.is_history(node)
+        wanted, gets_out = super().wants(node), self._of_other_calls.wants(node)
+        # Each call of a model has a cache of its own, though the code that fills it is the same.
+        if wanted and node.quiet and node.scope and node.scope.outermost not in self._lineage.calls:
+            wanted = gets_out
+        return wanted and not self._lineage.is_history(node)
+
+    def keep(self, node: Node) -> None:
+        super().keep(node)
+        self._of_other_calls.keep(node)
 
     def numbers(self) -> set[Node]:
         """The guards on numbers that the kept calls change on their modules, with the nodes that change them."""

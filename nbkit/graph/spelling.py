@@ -11,6 +11,7 @@ import torch
 
 from nbkit.graph.node import Built, Kind, Node, Value
 from nbkit.graph.ops import arguments, facts
+from nbkit.graph.primitives import TESTS, tested_item
 
 UNNAMED = "…"
 
@@ -19,6 +20,12 @@ def call_text(node: Node, label: Mapping[Value, str]) -> str:
     """Such as `scores = matmul(query, keys)`."""
     if node.kind in (Kind.INPUT, Kind.LOST):
         call = node.op
+    elif node.func is tested_item:
+        value, recorded, tests = node.args
+        call = "guard " + " and ".join(
+            f"{name}({', '.join([label.get(value, '?'), *map(str, rest)])}) == {TESTS[name](recorded, *rest)}"
+            for name, *rest in tests
+        )
     elif node.guard is not None:
         read = f"{node.op}({', '.join(label.get(value, '?') for value in node.inputs)})"
         call = f"guard {read} == {_argument(node.guard.expected, label)}"

@@ -40,6 +40,8 @@ class Way(NamedTuple):
     bookkeeping: bool = False
     # Only by deciding whether this loop goes on.
     ends: Loop | None = None
+    # Through the objects of a library's layer, such as a cache of keys.
+    in_layer: bool = False
 
 
 class Trail:
@@ -106,9 +108,11 @@ class Needs:
     """Told the nodes that stay, from last to first, this says which guards must stay with them.
 
     With a `step`, the nodes are one pass of a loop, and what only goes on around that pass is ignored.
+    Without `in_layers`, so is what a library's layers hand on among themselves.
     """
 
-    def __init__(self, nodes: Sequence[Node], step: Collection[Node] = ()) -> None:
+    def __init__(self, nodes: Sequence[Node], step: Collection[Node] = (), in_layers: bool = True) -> None:
+        self._in_layers = in_layers
         guards = (node.guard for node in nodes if isinstance(node.guard, Followed))
         self.reach = next((guard.reach for guard in guards), None) or Reach()
         self._step = {node.site for node in step if node.kind is not Kind.INPUT}
@@ -184,6 +188,8 @@ class Needs:
         return seen
 
     def _counts(self, way: Way) -> bool:
+        if way.in_layer:
+            return self._in_layers
         if not self._step or not (way.bookkeeping or way.ends):
             return True
         if way.ends is not None and way.ends not in self._around:

@@ -53,15 +53,11 @@ class Tracker:
         # The bytes of all the state that has been seen.
         self.state_made = 0
         self._storages: dict[int, Value] = {}
-        # The tensors that variables held when the recorder last set to work.
-        self._older: set[int] = set()
-        # Since then, the values that a loader or a pickler read, and may hand back as new tensors.
         self._exposed = Exposed()
         self.updates = Updates()
 
     def begin(self, spaces: list[Mapping[str, Any]]) -> None:
-        self._older = {id(item) for space in spaces for item in list(space.values())}
-        self._exposed = Exposed()
+        self._exposed.begin(item for space in spaces for item in list(space.values()))
 
     def expose(self, tensors: Any) -> None:
         for tensor in tensors:
@@ -117,8 +113,7 @@ class Tracker:
                 f"it uses a tensor that the call at {escape[1].source} made and stored, but did not return"
             )
             return self.lose(tensor, place, reason)
-        is_new = id(tensor) not in self._older
-        if is_new and (value := self._unseen_view(tensor, place)) is not None:
+        if self._exposed.is_new(tensor) and (value := self._unseen_view(tensor, place)) is not None:
             return value
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         owner, name = self._whose(tensor, place, module, is_parameter)
@@ -133,8 +128,8 @@ class Tracker:
             self.seat(value, *owner[:2])
         elif role == "input" and syntax.built_unseen(place.own, name):
             self.mark_constant(value)
-        elif role == "input" and is_new:
-            value.live.behind = self._exposed.so_far()
+        elif role == "input":
+            value.live.behind = self._exposed.behind(tensor, value)
         return value
 
     def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:

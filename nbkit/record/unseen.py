@@ -6,9 +6,11 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
+
 from nbkit import compat
 from nbkit.graph.live import Tracked, has_no_value
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Node, Shape, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.past import change_mark
 
@@ -17,26 +19,61 @@ class Exposed:
     """The values that a loader, a pickler or a replay read, and may hand back as new tensors."""
 
     def __init__(self) -> None:
-        self._order: weakref.WeakKeyDictionary[Tracked, int] = weakref.WeakKeyDictionary()
-        self._so_far: Earlier | tuple[()] = ()
+        self._order: Order = weakref.WeakKeyDictionary()
+        self._count = self._before_this_cell = 0
+        # By id, the objects that variables held when the recorder last set to work, with the count at their first sight.
+        self._held: dict[int, int] = {}
+
+    def begin(self, objects: Iterable[object]) -> None:
+        self._held = {id(item): self._held.get(id(item), self._count) for item in objects}
+        self._before_this_cell = self._count
+
+    def is_new(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) not in self._held
 
     def add(self, value: Value) -> None:
-        if value.tracked not in self._order:
-            self._order[value.tracked] = count = self._so_far.size if self._so_far else 0
-            self._so_far = Earlier(self._order, count + 1)
+        seen = self._order.get(value.tracked)
+        if seen is None or seen.last < self._before_this_cell:
+            first = self._count if seen is None else seen.first
+            self._order[value.tracked] = _Seen(first, self._count, tuple(value.shape), value.dtype)
+            self._count += 1
 
-    def so_far(self) -> Earlier | tuple[()]:
-        return self._so_far
+    def behind(self, tensor: torch.Tensor, value: Value) -> Earlier | tuple[()]:
+        count = self._held.get(id(tensor), self._count)
+        if not count:
+            return ()
+        recent = range(self._before_this_cell, count)
+        return Earlier(self._order, count, recent, tuple(value.shape), value.dtype)
+
+
+class _Seen(NamedTuple):
+    first: int
+    last: int
+    shape: Shape
+    dtype: torch.dtype | None
+
+
+Order = weakref.WeakKeyDictionary[Tracked, _Seen]
 
 
 class Earlier(NamedTuple):
-    """The first `size` of them. Every batch of a loop has one, so it is no copy."""
+    """The values that one new tensor may have been made from. Every batch of a loop has one, so it is no copy.
 
-    order: weakref.WeakKeyDictionary[Tracked, int]
+    Those are all that its own cell exposed, and of earlier cells' the ones that it looks like a copy or a batch of.
+    """
+
+    order: Order
     size: int
+    recent: range
+    shape: Shape
+    dtype: torch.dtype | None
 
     def __contains__(self, value: object) -> bool:
-        return isinstance(value, Tracked) and self.order.get(value, self.size) < self.size
+        seen = self.order.get(value) if isinstance(value, Tracked) else None
+        if seen is None or seen.first >= self.size:
+            return False
+        alike = seen.dtype == self.dtype and self.shape[1:] in (seen.shape[1:], seen.shape)
+        return alike or (bool(self.recent) and seen.last >= self.recent.start)
 
 
 class Updates:

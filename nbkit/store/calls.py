@@ -29,6 +29,7 @@ _PRIMITIVES: dict[str, Any] = {
     "nbkit.nothing": primitives.nothing,
     "nbkit.parameter": primitives.parameter,
     "nbkit.sizes": primitives.sizes,
+    "nbkit.tested_item": primitives.tested_item,
     "nbkit.carry": step.carry,
     "nbkit.resume": step.resume,
     "nbkit.size_case": step.size_case,

@@ -8,7 +8,7 @@ import functools
 import linecache
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType, FunctionType
@@ -42,8 +42,9 @@ class Definition(NamedTuple):
     def name(self) -> str:
         return getattr(self.body, "name", "<lambda>")
 
-    def is_decorated(self, *decorators: type) -> bool:
-        names = {ast.unparse(node).rpartition(".")[2] for node in getattr(self.body, "decorator_list", ())}
+    def is_decorated(self, *decorators: Callable[..., object]) -> bool:
+        written = (getattr(node, "func", node) for node in getattr(self.body, "decorator_list", ()))
+        names = {ast.unparse(node).rpartition(".")[2] for node in written}
         return any(decorator.__name__ in names for decorator in decorators)
 
 

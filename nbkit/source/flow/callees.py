@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -61,6 +62,7 @@ _CHANGING = (
     np.put_along_axis,
 )
 _ARRAY_WRITES = words("fill sort put resize partition")
+_ARRAY_VIEWS = words("reshape ravel view transpose squeeze swapaxes diagonal")
 _LOOKING = words(
     """state_dict parameters named_parameters buffers named_buffers children named_children modules
     named_modules get_last_lr"""
@@ -122,6 +124,8 @@ def does(
 
 def _of_method(callee: Known, owner: Known, given: Sequence[Known | None]) -> Does:
     name = callee.name or ""
+    if owner.is_a(np.ufunc):
+        return Does.CHANGES_ARGUMENTS if name == "at" else Does.NOTHING
     if owner.is_a(torch.Tensor) and hasattr(torch.Tensor, name):
         return _of_op(getattr(torch.Tensor, name))
     if owner.is_a(np.ndarray):
@@ -190,6 +194,11 @@ def fields_of(callee: Known | None) -> Sequence[str] | None:
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
         return [field.name for field in dataclasses.fields(kind) if field.init and not field.kw_only]
     return getattr(kind, "_fields", None) if kind and issubclass(kind, tuple) else None
+
+
+def may_view(call: ast.Call) -> bool:
+    """For a call of an array's method."""
+    return getattr(call.func, "attr", None) in _ARRAY_VIEWS
 
 
 def may_be_tensor(item: Known | None) -> bool:

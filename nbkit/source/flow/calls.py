@@ -13,12 +13,14 @@ import torch
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.origin import Run
 from nbkit.source.files import Spot, notebook, parsed
+from nbkit.source.flow import disk
 from nbkit.source.flow.activations import Activation, Definition, definitions_in, definitions_of, is_users
 from nbkit.source.flow.objects import Known, Sightings
 from nbkit.source.flow.piece import parameters_of
-from nbkit.source.flow.points import Call
+from nbkit.source.flow.points import ANY_NAME, Call, Point
 from nbkit.source.stack import Place
 
+Load = tuple[ast.Attribute, Point]
 Position = tuple[Activation, Spot]
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # Nodes after which the expression's value is a tensor that the graph follows, or nothing.
@@ -37,6 +39,11 @@ class CallTree:
         self.handed: set[tuple[Activation, ast.AST]] = set()
         # The calls of `eval` and its like, which see variables that the text does not name.
         self.peeking: list[tuple[Activation, Call]] = []
+        # The calls whose callee is not known, so that those found for them are only candidates.
+        self.guessed: set[tuple[Activation, ast.AST]] = set()
+        # The calls that load an attribute, such as `getattr`, by that attribute's name.
+        self._reflecting: defaultdict[str, list[tuple[Activation, list[Load]]]] = defaultdict(list)
+        self.file_reads: list[tuple[Activation, Call, disk.Access]] = []
         sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes}
         for site in dict.fromkeys(site for site, _ in sites):
             if isinstance(site, Place) and (position := self._position(site)) is not None:
@@ -53,9 +60,24 @@ class CallTree:
             if not activation.library and activation.piece is not None:
                 self._expand(activation)
         self.mentioning: defaultdict[str, list[Activation]] = defaultdict(list)
+        # By attribute, the user's code that assigns a variable to it.
+        self.keeping: defaultdict[str, list[Activation]] = defaultdict(list)
         for activation in self.activations:
+            for name in activation.piece.kept_in if not activation.library and activation.piece else ():
+                self.keeping[name].append(activation)
             for name in activation.mentions:
                 self.mentioning[name].append(activation)
+
+    def loads_of(self, name: str) -> Iterator[tuple[Activation, list[Load]]]:
+        """Where an attribute may be loaded. Libraries look up names all the time, so only their plain loads count."""
+        for key in dict.fromkeys(
+            (*self.mentioning, *self._reflecting) if name == ANY_NAME else (name, ANY_NAME)
+        ):
+            yield from self._reflecting.get(key, ())
+            for activation in self.mentioning.get(key, ()):
+                is_plain = ANY_NAME not in (name, key) or not activation.library
+                if (is_plain or (activation.in_module and key != ANY_NAME)) and activation.piece:
+                    yield activation, activation.piece.attributes.get(key, [])
 
     # The recorded stacks.
 
@@ -144,6 +166,12 @@ class CallTree:
         for tree, file in files.items():
             for definition in definitions_in(tree, file).values():
                 self._named[definition.name].append(definition)
+        used = {name for tree in files for name in _uncalled_names(tree)}
+        self._passed_around = [
+            name
+            for name, found in self._named.items()
+            if name == "<lambda>" or (name in used and not found[-1].in_class)
+        ]
 
     def _expand(self, caller: Activation) -> None:
         assert caller.piece is not None
@@ -151,6 +179,10 @@ class CallTree:
         for syntax, call in caller.piece.calls.items():
             if sees_all(caller.meaning(call.syntax.func), call):
                 self.peeking.append((caller, call))
+            elif load := attribute_of(caller, call, getattr, vars):
+                self._reflecting[load.attr].append((caller, [(load, call.result)]))
+            elif access := disk.read_by(caller, call.syntax):
+                self.file_reads.append((caller, call, access))
             if syntax not in recorded:
                 for definition, function in self._callees(caller, call):
                     self._add(caller, syntax, definition, function, call)
@@ -164,6 +196,21 @@ class CallTree:
                 for syntax, _ in caller.piece.attributes[name] if _is_property(definition) else ():
                     if syntax in caller.piece.read_at and syntax not in recorded:
                         self._add(caller, syntax, definition, None)
+        for syntax in caller.piece.read_at.keys() - recorded if self._named else ():
+            for definition, function in self._behind(caller, syntax):
+                self._add(caller, syntax, definition, function)
+
+    def _behind(self, caller: Activation, syntax: ast.AST) -> Iterator[tuple[Definition, Known | None]]:
+        """The user's methods that an assignment to an attribute or to an element calls."""
+        if not isinstance(syntax, (ast.Attribute, ast.Subscript)) or not isinstance(syntax.ctx, ast.Store):
+            return
+        if owner := caller.meaning(syntax.value):
+            yield from _defined(
+                owner.attribute("__setitem__" if isinstance(syntax, ast.Subscript) else "__setattr__")
+            )
+        for definition in self._named.get(getattr(syntax, "attr", ""), ()):
+            if definition.is_decorated(property.setter):
+                yield definition, None
 
     def _callees(self, caller: Activation, call: Call) -> Iterator[tuple[Definition, Known | None]]:
         func = call.syntax.func
@@ -174,9 +221,10 @@ class CallTree:
         elif functions := list(self._functions(caller, func)):
             yield from functions
         elif callee is None:
-            # Any of the user's functions with that name, or any that has no name.
-            name = func.attr if isinstance(func, ast.Attribute) else "<lambda>"
-            yield from ((definition, None) for definition in self._named.get(name, ()))
+            # Any of the user's methods with that name, or any function that is passed around.
+            self.guessed.add((caller, call.syntax))
+            for name in [func.attr] if isinstance(func, ast.Attribute) else self._passed_around:
+                yield from ((definition, None) for definition in self._named.get(name, ()))
         elif callee.code is None and callee.owner is None:
             for name in ("__init__",) if callee.is_a(type) else ("__call__", "forward"):
                 yield from _defined(callee.attribute(name))
@@ -235,6 +283,8 @@ def bound_to(caller: Activation, call: Call, operand: ast.expr, callee: Activati
         if any(isinstance(earlier, ast.Starred) for earlier in call.syntax.args[: index + 1]):
             return every[has_self:]
         return positional[has_self:][index : index + 1] or ([args.vararg.arg] if args.vararg else [])
+    if operand is call.syntax.func:
+        return []
     name = next(keyword.arg for keyword in call.syntax.keywords if keyword.value is operand)
     if name is None:
         return every[has_self:]
@@ -246,6 +296,21 @@ def sees_all(callee: Known | None, call: Call) -> bool:
     return any(function is peek for peek in (eval, exec, globals, locals)) or (
         function is vars and not call.arguments
     )
+
+
+def attribute_of(caller: Activation, call: Call, *functions: object) -> ast.Attribute | None:
+    """For `getattr(a, "b")` and its like, `a.b`."""
+    callee, args = caller.meaning(call.syntax.func), call.syntax.args
+    if not (callee and args and any(callee.get() is function for function in functions)):
+        return None
+    name = args[1].value if args[1:] and isinstance(args[1], ast.Constant) else ANY_NAME
+    return ast.copy_location(ast.Attribute(args[0], str(name), ast.Load()), call.syntax)
+
+
+@functools.lru_cache(maxsize=4096)
+def _uncalled_names(tree: ast.Module) -> set[str]:
+    called = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node not in called}
 
 
 def is_magic(call: Call) -> bool:

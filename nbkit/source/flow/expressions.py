@@ -3,12 +3,31 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from nbkit.source.flow.points import Assigned, Call, Changed, Exit, Key, Move, Passed, Point, Stored, Used
+from nbkit.graph.primitives import Test
+from nbkit.source.flow.points import (
+    Assigned,
+    Call,
+    Changed,
+    Exit,
+    Key,
+    Lost,
+    Move,
+    Passed,
+    Point,
+    Stored,
+    Used,
+)
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# Each comparison, and the same with its sides swapped.
+_COMPARISONS: dict[type, tuple[str, str]] = {
+    ast.Lt: ("lt", "gt"), ast.LtE: ("le", "ge"), ast.Gt: ("gt", "lt"), ast.GtE: ("ge", "le"),
+    ast.Eq: ("eq", "eq"), ast.NotEq: ("ne", "ne"),
+}  # fmt: skip
 Variables = dict[str, Point]
 
 
@@ -18,6 +37,9 @@ class Expressions:
         self.read_at: dict[ast.AST, list[Point]] = {}
         self.calls: dict[ast.AST, Call] = {}
         self.attributes: defaultdict[str, list[tuple[ast.Attribute, Point]]] = defaultdict(list)
+        # The variables that are assigned to each attribute, and the values that are compared with a constant.
+        self.kept_in: defaultdict[str, list[str]] = defaultdict(list)
+        self.compared: dict[Point, Test] = {}
         # For each variable: its value at the start, a value that other code gives it in between,
         # what is put into the object that it holds, and the expressions that are assigned to it.
         self.initial: defaultdict[str, Point] = defaultdict(Point)
@@ -84,6 +106,14 @@ class Expressions:
             return self._mix(*operands)
         if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Div, ast.FloorDiv)):
             self._may_raise(operands[1])
+        if isinstance(node, ast.Compare) and len(node.ops) == 1:
+            for side, (other, name) in enumerate(
+                zip((*node.comparators, node.left), _COMPARISONS.get(type(node.ops[0]), ()))
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    if type(constant := ast.literal_eval(other)) in (int, float):
+                        operands[side] = operands[side].to(Point())
+                        self.compared[operands[side]] = (name, constant)
         self._use(node, *operands)
         return self._mix(*operands).to(Point(node))
 
@@ -166,6 +196,8 @@ class Expressions:
             if operand is call.receiver or isinstance(operand, (ast.Name, ast.Attribute, ast.Subscript)):
                 self._change(operand, call.changes.setdefault(operand, Point()))
         self._may_raise(call.felt)
+        self._may_raise(call.thrown)
+        call.thrown.events.append(Exit.THROWN)
         self._check(call.raised)
         return call.result
 
@@ -233,7 +265,7 @@ class Expressions:
             case ast.Call(func=ast.Attribute(value=owner)):
                 self._change(owner, value.to(Point(), Move.STORE, Key.ANY), in_place)
             case ast.Call() | ast.IfExp() | ast.BoolOp() if in_place:
-                value.events.append(Exit.LOST)
+                value.events.append(Lost(place))
 
     def _changed(self, name: str) -> Point:
         if name not in self.changed:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import ast
 import dis
+import functools
 import io
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 
 import numpy as np
 import torch
 
+from nbkit.graph import primitives
 from nbkit.graph.node import Guard, Node
 from nbkit.graph.origin import Site
 from nbkit.graph.trails import EVERYTHING, Followed, Loop, Needs, Trail, Way
 from nbkit.source.files import Spot, notebook, span_of
-from nbkit.source.flow import callees
+from nbkit.source.flow import callees, disk
 from nbkit.source.flow.activations import Activation, definitions_of
 from nbkit.source.flow.callees import Does, may_be_tensor, may_keep
-from nbkit.source.flow.calls import CallTree, bound_to
-from nbkit.source.flow.objects import CONTAINERS, Known, Sightings
+from nbkit.source.flow.calls import CallTree, attribute_of, bound_to
+from nbkit.source.flow.checks import uses_of
+from nbkit.source.flow.objects import Known, Sightings
 from nbkit.source.flow.points import (
     WHOLE,
     Assigned,
@@ -29,12 +32,13 @@ from nbkit.source.flow.points import (
     Chose,
     Event,
     Exit,
-    Extended,
     Key,
     Left,
+    Lost,
     Move,
     Part,
     Passed,
+    Provided,
     Stored,
     Used,
 )
@@ -67,6 +71,7 @@ def follow(nodes: Sequence[Node], sightings: Sightings, spaces: Sequence[Mapping
         *reach.written.values(),
     )
     lasting = Needs(()).reaching(*ends)
+    felt = Needs(()).reaching(*ends, *reach.sites.values()) if walk.tested else set()
 
     def followed(node: Node) -> Node:
         assert node.guard is not None
@@ -76,7 +81,12 @@ def follow(nodes: Sequence[Node], sightings: Sightings, spaces: Sequence[Mapping
                 guard=Guard(what, expected, frozenset([EVERYTHING] if _may_choose(node) else []))
             )
         at_stake = frozenset([EVERYTHING] if trail in lasting else [])
-        return node.copy(guard=Followed(what, expected, at_stake, reach, trail))
+        guard = Followed(what, expected, at_stake, reach, trail)
+        if trail in walk.tested and (tested := walk.tested[trail])[1] not in felt:
+            return node.copy(
+                guard=guard, func=primitives.tested_item, args=(node.args[0], expected, tested[0])
+            )
+        return node.copy(guard=guard)
 
     return [node if node.guard is None else followed(node) for node in nodes]
 
@@ -115,6 +125,8 @@ class _Follower(Spread):
         self._peeking: dict[Activation, list[tuple[Activation, Call]]] = {}
         for caller, call in tree.peeking:
             self._peeking.setdefault(caller, []).append((caller, call))
+        # For a read that is compared with constants: those tests, and the trail of its other uses.
+        self.tested: dict[Trail, tuple[tuple[primitives.Test, ...], Trail]] = {}
         self._reads: dict[tuple[Activation, Spot, str, str | None], Trail] = {}
 
     def start(self, node: Node) -> Trail | None:
@@ -140,7 +152,12 @@ class _Follower(Spread):
             self.go(self._used, activation, syntax, way=way)
         if activation.library and node.guard.what == "value":
             self._through_library(activation)
-        return self.current
+        if node.op in ("item", "float") and (uses := uses_of(activation, syntax)):
+            self.current = Trail()
+            self.tested[self._reads[key]] = (tuple(dict.fromkeys(uses.tests)), self.current)
+            for point in uses.others:
+                self._at(activation, point, WHOLE, copies=False)
+        return self._reads[key]
 
     def _through_library(self, activation: Activation) -> None:
         """What a library read may be in what it gives the user, by ways that are not followed."""
@@ -185,16 +202,21 @@ class _Follower(Spread):
                 self._stored(activation, attribute, part, in_place)
             case Chose(target):
                 self._chose_write(activation, target)
-            case Extended(target, change):
-                if (item := activation.meaning(target)) is not None and item.is_a(*CONTAINERS):
-                    self.to(activation, change)
+            case Provided(syntax, kinds, point):
+                if (item := activation.meaning(syntax)) is not None and item.is_a(*kinds):
+                    self.to(activation, point)
             case Left(name) if activation.is_cell:
                 self.left(name, activation.position, part)
             case Exit.RETURNED:
                 self._returned(activation, part)
             case Exit.RAISED:
                 self._raised(activation)
-            case Exit.LOST if not activation.library:
+            case Exit.THROWN if not activation.library:
+                for caller, _, thrower in self._callers(activation):
+                    if thrower is not None:
+                        self.to(caller, thrower.thrown)
+            # An attribute is followed by its name, whichever object has it.
+            case Lost() if not activation.library and part[:1] != (Key.ATTRIBUTE,):
                 self.end(self.reach.tensors)
 
     # Recorded nodes.
@@ -255,12 +277,17 @@ class _Follower(Spread):
             assert child.piece is not None and child.definition is not None
             names = bound_to(caller, call, operand, child)
             packed = {arg.arg for arg in _packed(child)}
+            spread = isinstance(operand, ast.Starred) or any(
+                k.value is operand and not k.arg for k in call.syntax.keywords
+            )
             for name in names:
-                exact = len(names) == 1 and name not in packed
-                self.to(child, child.piece.initial[name], part if exact else WHOLE)
-        # By name alone it may be the user's function, or another.
-        guessed = caller.meaning(call.syntax.func) is None and isinstance(call.syntax.func, ast.Attribute)
-        if own and not is_function and (not guessed or any(child.spot for child in own)):
+                given = Move.STORE.apply(part, Key.ANY) if name in packed else part
+                self.to(
+                    child, child.piece.initial[name], WHOLE if spread or len(names) > 1 else given or WHOLE
+                )
+        if own and not is_function and (caller, call.syntax) not in self.tree.guessed:
+            return
+        if not children and self._rearranged(caller, call, operand, part):
             return
         item = caller.meaning(operand)
         if part[:1] == (Key.ATTRIBUTE,) and (
@@ -276,8 +303,10 @@ class _Follower(Spread):
             return
         if self._does(caller, call) & Does.SHOWS:
             for file in (keyword.value for keyword in call.syntax.keywords if keyword.arg == "file"):
-                if file in call.changes and (buffer := caller.meaning(file)) and buffer.is_a(io.StringIO):
+                is_buffer = (buffer := caller.meaning(file)) and buffer.is_a(io.StringIO)
+                if file in call.changes and (is_buffer or isinstance(file, ast.Name)):
                     self.to(caller, call.changes[file])
+            self._to_files(caller, disk.written_by(caller, call.syntax))
             # A progress bar hands out what it wraps.
             wraps = operand in call.syntax.args[:1] or (operand is call.receiver and not part)
             if wraps and not self._does(caller, call) & Does.RETURNS_NOTHING:
@@ -287,6 +316,36 @@ class _Follower(Spread):
         self.go(self._given, caller, call)
         if operand is not call.receiver:
             self.go(self._changes, caller, call, operand, part)
+
+    def _rearranged(self, caller: Activation, call: Call, operand: ast.expr, part: Part) -> bool:
+        """`enumerate`, `items` and their like hand on each element as it is."""
+        if not part:
+            return False
+        if part[0] is Key.ATTRIBUTE:
+            # That one is followed by its name.
+            return attribute_of(caller, call, getattr, hasattr) is not None
+        callee, holder, args = caller.meaning(call.syntax.func), caller.meaning(operand), call.syntax.args
+        function, method = callee and callee.get(), getattr(call.syntax.func, "attr", None)
+        if operand is not call.receiver or not (holder is None or holder.is_a(dict)):
+            method = None
+        if method == "items" or (function is enumerate and operand in args[:1]):
+            self.to(caller, call.result, (Key.ANY, 1))
+        elif function is zip and operand in args and not any(isinstance(arg, ast.Starred) for arg in args):
+            self.to(caller, call.result, (Key.ANY, args.index(operand)))
+        elif method == "values" or any(function is same for same in (list, tuple, reversed)):
+            self.to(caller, call.result, (Key.ANY, *part[1:]))
+        else:
+            return method == "keys"
+        return True
+
+    def _to_files(self, caller: Activation, writes: Iterable[disk.Access]) -> None:
+        for write in () if caller.library else writes:
+            self.go(self._in_file, write, way=MANY)
+
+    def _in_file(self, write: disk.Access) -> None:
+        for caller, call, read in self.tree.file_reads:
+            if read.may_see(write):
+                self.to(caller, call.result)
 
     def _kept_apart(self, caller: Activation, call: Call, operand: ast.expr, part: Part) -> bool:
         """`dict(loss=loss, top=number)` and a dataclass keep each argument under its own name."""
@@ -319,6 +378,15 @@ class _Follower(Spread):
             return
         if (callee := caller.meaning(call.syntax.func)) and callee.get() is exec:
             self.end(self.reach.tensors)
+        self._to_files(caller, disk.written_by(caller, call.syntax))
+        if not caller.library and (target := attribute_of(caller, call, setattr)):
+            self._stored(caller, target, WHOLE, in_place=False)
+            if target.value in call.changes:
+                self.to(caller, call.changes[target.value], (Key.ATTRIBUTE,))
+            return
+        for out in (keyword.value for keyword in call.syntax.keywords if keyword.arg == "out"):
+            if out in call.changes:
+                self.to(caller, call.changes[out])
         if does & Does.APPENDS:
             stored = Move.STORE.apply(part, Key.ANY) if given else WHOLE
             self.to(caller, call.changes[call.receiver], stored or WHOLE)
@@ -415,8 +483,20 @@ class _Follower(Spread):
         if activation.is_traced:
             self.end(self.reach.result)
             return
+        assert activation.definition is not None
+        if activation.definition.is_decorated(
+            functools.cache, functools.lru_cache, functools.cached_property
+        ):
+            # Later calls return it without running.
+            self.go(
+                self._foreign, activation.definition.name, activation.position, WHOLE, way=through(activation)
+            )
+            self.go(self.attribute, activation.definition.name, None, WHOLE, MANY, way=through(activation))
         for caller, syntax, call in self._callers(activation):
             assert caller.piece is not None and activation.piece is not None
+            if call is not None and (holder := caller.meaning(call.receiver)) and holder.is_a(list):
+                # It is the key of a `sort`.
+                self.go(self._changes, caller, call, None, WHOLE, way=MANY)
             if call is not None and (activation, syntax) in self.tree.handed:
                 self.go(self._given, caller, call, way=MANY)
                 continue
@@ -444,12 +524,34 @@ class _Follower(Spread):
         """The object may be the caller's, or one that a callee still has, or an array that a tensor shares."""
         assert activation.piece is not None
         self._changed_argument(activation, name, part)
+        if name in _with_defaults(activation) and not activation.library and part[:1] != (Key.ATTRIBUTE,):
+            self.go(self._in_default, activation.piece.body, name, part, way=MANY)
         for source in () if activation.library else activation.piece.bindings.get(name, ()):
+            self._to_files(activation, disk.opened_by(activation, source))
+            if call := activation.piece.calls.get(source):  # type: ignore[arg-type]
+                self._changed_original(activation, call, part)
             for child in activation.called_at.get(source, ()):
                 if not child.library and child.piece is not None and part[:1] != (Key.ATTRIBUTE,):
                     self.to(child, child.piece.handed_back, part, MANY)
         if (item := activation.meaning(ast.Name(name))) is None or item.is_a(np.ndarray):
             self.go(self._in_arrays, way=through(activation))
+
+    def _changed_original(self, caller: Activation, call: Call, part: Part) -> None:
+        """A view of an array is that array, and a copy of a container has the same elements."""
+        for operand, change in call.changes.items():
+            if (item := caller.meaning(operand)) is None:
+                continue
+            is_view = operand is call.receiver and item.is_a(np.ndarray) and callees.may_view(call.syntax)
+            if is_view or (len(part) > 1 and Key.ATTRIBUTE not in part and item.is_a(list, dict)):
+                assert caller.piece is not None
+                self.to(caller, change, WHOLE if is_view else part)
+                if isinstance(operand, ast.Name):
+                    self.to(caller, caller.piece.anytime[operand.id], WHOLE if is_view else part, MANY)
+
+    def _in_default(self, function: ast.AST, name: str, part: Part) -> None:
+        for activation in self.tree.mentioning.get(name, ()):
+            if not activation.library and activation.piece and activation.piece.body is function:
+                self.to(activation, activation.piece.initial[name], part)
 
     def _in_arrays(self) -> None:
         for site in self.tree.array_writes:
@@ -479,9 +581,30 @@ class _Follower(Spread):
         kind = owner.kind if owner and not owner.is_a(type) else None
         self.go(self.attribute, attribute.attr, kind, part, through(activation), way=through(activation))
         if in_place and not activation.library:
-            self.shared((attribute.attr, True), activation.position)
+            self.shared((attribute.attr, True), activation.position, part)
+            if part[:1] != (Key.ATTRIBUTE,):
+                self.go(self._in_sources, attribute.attr, part, way=MANY)
         if kind is ModuleType and not activation.library:
             self.go(self._foreign, attribute.attr, activation.position, part, way=MANY)
+
+    def _in_sources(self, attribute: str, part: Part) -> None:
+        """After `self.log = log`, what is put into the attribute is in the variable."""
+        for activation in self.tree.keeping.get(attribute, ()):
+            assert activation.piece is not None
+            for name in activation.piece.kept_in[attribute]:
+                self.to(activation, activation.piece.changed[name], part)
+
+
+def _with_defaults(activation: Activation) -> list[str]:
+    """The parameters whose default is a list or a dict, which all calls share."""
+    args = getattr(activation.piece and activation.piece.body, "args", None)
+    if args is None:
+        return []
+    pairs = [
+        *zip((args.posonlyargs + args.args)[::-1], args.defaults[::-1]),
+        *zip(args.kwonlyargs, args.kw_defaults),
+    ]
+    return [arg.arg for arg, default in pairs if isinstance(default, (ast.List, ast.Dict, ast.Call))]
 
 
 def _recorded_children(activation: Activation) -> Iterator[Activation]:

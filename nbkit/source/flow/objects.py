@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import numbers
@@ -23,6 +24,7 @@ from nbkit.source.flow.points import Key
 
 IMMUTABLE = (numbers.Number, str, bytes, range, type(None), np.generic, torch.dtype, torch.device, torch.Size)
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
+_CACHED = type(functools.cache(len))
 # How much of an object is looked into.
 _WIDTH, _DEPTH = 64, 4
 
@@ -92,6 +94,8 @@ def known(item: Any, lasting: bool = False) -> Known:
         function = known(item.__func__, lasting) if kind is MethodType else Known(kind)
         return replace(function, name=getattr(item, "__name__", None), owner=known(item.__self__, lasting))
     code = None
+    if kind is _CACHED:
+        return known(item.__wrapped__, lasting)
     if kind is FunctionType:
         inner = inspect.unwrap(item)
         # A library's decorator, such as `no_grad`, passes everything through.
@@ -192,8 +196,10 @@ def shared_holders(variables: Mapping[str, Any]) -> dict[Holder, list[list[Holde
         if not issubclass(kind, (*CONTAINERS, tuple)) and not _is_plain_object(item):
             return
         if kind is not tuple:
-            met = id(item) in groups
-            groups.setdefault(id(item), []).append(holder)
+            # The views of an array are one array.
+            identity = id(item.base if kind is np.ndarray and item.base is not None else item)
+            met = identity in groups
+            groups.setdefault(identity, []).append(holder)
             if met and not issubclass(kind, CONTAINERS):
                 return
         for key, inner in itertools.islice(_inside(item), _WIDTH if depth else 0):
@@ -204,7 +210,7 @@ def shared_holders(variables: Mapping[str, Any]) -> dict[Holder, list[list[Holde
             visit(item, (name, False), _DEPTH)
     found: dict[Holder, list[list[Holder]]] = {}
     for group in groups.values():
-        for holder in set(group) if len(set(group)) > 1 else ():
+        for holder in set(group) if len(group) > 1 else ():
             found.setdefault(holder, []).append(group)
     return found
 

@@ -6,13 +6,15 @@ It depends on the text alone, so it is built once, however often the code runs.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbkit.source.files import FUNCTIONS
 from nbkit.source.flow.expressions import COMPREHENSIONS, Expressions, Variables, key_of
-from nbkit.source.flow.points import Chose, Exit, Extended, Key, Left, Move, Point, Stored
+from nbkit.source.flow.objects import CONTAINERS
+from nbkit.source.flow.points import Chose, Exit, Key, Left, Move, Point, Provided, Stored
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Body = Function | ast.Module
@@ -93,7 +95,8 @@ class Piece(Expressions):
                 self._check(self._chosen_by(test))
             case ast.Raise():
                 if node.exc is not None:
-                    self._value(node.exc)
+                    self._may_raise(payload := self._mix(self._value(node.exc)))
+                    payload.events.append(Exit.THROWN)
                 self._check(self._control)
                 self._unreachable = True
             case ast.FunctionDef() | ast.AsyncFunctionDef():
@@ -104,7 +107,8 @@ class Piece(Expressions):
                 self._define(node.name, self._mix(*map(self._value, filter(None, values))), node)
             case ast.Import() | ast.ImportFrom():
                 for alias in node.names:
-                    self._define(_imported(alias), Point(), node)
+                    # Code may have set that attribute of the module, which counts as setting the name.
+                    self._define(name := _imported(alias), self._current(name), node)
             case ast.Expr():
                 self._value(node.value)
 
@@ -126,6 +130,7 @@ class Piece(Expressions):
                 stored.events.append(Stored(target, in_place=False))
                 self._change(target.value, stored.to(Point(), Move.STORE, Key.ATTRIBUTE))
                 if isinstance(source, ast.Name):
+                    self.kept_in[target.attr].append(source.id)
                     self._changed(source.id).events.append(Stored(target, in_place=False))
             case ast.Subscript():
                 index = self._value(target.slice)
@@ -152,7 +157,7 @@ class Piece(Expressions):
         self._use(node, old, value)
         self._control.events.append(Chose(node.target))
         self._change(node.target, change := Point())
-        self._mix(value, self._control).events.append(Extended(node.target, change))
+        self._mix(value, self._control).events.append(Provided(node.target, CONTAINERS, change))
         self.read_at[node] = [result := self._mix(old, value).to(Point(node))]
         if isinstance(node.target, ast.Name):
             self._define(node.target.id, result, node)
@@ -193,6 +198,10 @@ class Piece(Expressions):
             self._use(node, test)
             self._assign(node.target, test.to(Point(), Move.LOAD, Key.ANY), _element(node.iter))
             self._bound_from(node.target, node.iter)
+            if isinstance(node.iter, ast.Name):
+                # An iterator remembers how far the loop got.
+                self._change(node.iter, used_up := Point(), in_place=False)
+                loop.control.events.append(Provided(node.iter, (Iterator,), used_up))
         self._block(node.body)
         if not self._unreachable:
             self._carry(loop)
@@ -250,8 +259,11 @@ class Piece(Expressions):
         self._block(node.finalbody)
 
     def _with(self, node: ast.With | ast.AsyncWith) -> None:
-        self.read_at[node] = []
+        self.read_at[node], outer = [], self._caught
+        # A manager may swallow an exception, and then this is a `try`.
+        raised, swallowed = Point(), Point()
         for item in node.items:
+            raised.events.append(Provided(item.context_expr, (contextlib.suppress,), swallowed))
             self.read_at[node].append(manager := self._value(item.context_expr))
             call = self.calls.get(item.context_expr)
             # A manager such as `autocast` changes the ops inside it.
@@ -259,7 +271,10 @@ class Piece(Expressions):
             if item.optional_vars is not None:
                 self._assign(item.optional_vars, manager, item.context_expr)
         self._use(node)
+        self._may_raise(raised)
+        self._caught, self._control = raised, self._mix(self._control, swallowed)
         self._block(node.body)
+        self._caught = outer
 
 
 @functools.lru_cache(maxsize=8192)

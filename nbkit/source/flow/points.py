@@ -18,6 +18,8 @@ class Key(Enum):
 Part = tuple[Hashable, ...]
 WHOLE: Part = ()
 _DEPTH = 2
+# For an attribute whose name is worked out as the code runs.
+ANY_NAME = "__dict__"
 
 
 class Move(Enum):
@@ -89,8 +91,9 @@ class Call:
     # All that it was given, and the same again if the callee does more than show it.
     given: Point
     felt: Point = field(default_factory=Point)
-    # That the callee raised.
+    # That the callee raised, and what the exception held.
     raised: Point = field(default_factory=Point)
+    thrown: Point = field(default_factory=Point)
     # For each operand that a callee could change in place, the point of that change.
     changes: dict[ast.expr, Point] = field(default_factory=dict)
 
@@ -142,11 +145,18 @@ class Chose(NamedTuple):
     target: ast.expr
 
 
-class Extended(NamedTuple):
-    """It is on the right of a `+=`, which changes a list or an array in place."""
+class Lost(NamedTuple):
+    """It got into an object that no variable names."""
 
-    target: ast.expr
-    change: Point
+    place: ast.expr
+
+
+class Provided(NamedTuple):
+    """It goes on to `point` if this expression stands for such an object."""
+
+    syntax: ast.expr
+    kinds: tuple[type, ...]
+    point: Point
 
 
 class Left(NamedTuple):
@@ -158,7 +168,7 @@ class Left(NamedTuple):
 class Exit(Enum):
     RETURNED = auto()
     RAISED = auto()
-    LOST = auto()  # put into an object that no variable names
+    THROWN = auto()  # inside an exception
 
 
-Event = Used | Passed | Assigned | Changed | Stored | Chose | Extended | Left | Exit
+Event = Used | Passed | Assigned | Changed | Stored | Chose | Lost | Provided | Left | Exit

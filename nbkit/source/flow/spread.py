@@ -21,10 +21,10 @@ from nbkit.source.files import notebook
 from nbkit.source.flow.activations import Activation
 from nbkit.source.flow.calls import CallTree
 from nbkit.source.flow.objects import Holder, shared_holders
-from nbkit.source.flow.points import WHOLE, Edge, Key, Part, Point
+from nbkit.source.flow.points import ANY_NAME, WHOLE, Edge, Key, Part, Point
 
 DIRECT, MANY = Way(), Way(many=True)
-BOOKKEEPING = Way(many=True, bookkeeping=True)
+BOOKKEEPING, IN_LAYER = Way(many=True, bookkeeping=True), Way(many=True, in_layer=True)
 
 
 class Spread:
@@ -56,8 +56,8 @@ class Spread:
             self.current, visit, where = self._todo.popleft()
             visit(*where)
 
-    def _at(self, activation: Activation, point: Point, part: Part) -> None:
-        for edge in point.edges:
+    def _at(self, activation: Activation, point: Point, part: Part, copies: bool = True) -> None:
+        for edge in point.edges if copies else (edge for edge in point.edges if edge.move is not Move.COPY):
             if edge.target.result_of is not None and edge.target.result_of in activation.ops:
                 continue
             # A library's objects are too entangled to follow but by their attributes.
@@ -86,7 +86,7 @@ class Spread:
             self.go(self._foreign, name, activation.position, part, way=MANY)
             self.go(self.attribute, name, ModuleType, part, MANY)
         if in_place and owner is None:
-            self.shared((name, False), activation.position)
+            self.shared((name, False), activation.position, part)
 
     def _enclosed(self, owner: ast.AST, name: str, part: Part, from_inside: bool) -> None:
         for activation in self.tree.mentioning.get(name, ()):
@@ -149,8 +149,8 @@ class Spread:
 
         What is `old` was there before the code assigned it, and is not seen after that assignment.
         """
-        for activation in self.tree.mentioning.get(name, ()):
-            for syntax, point in activation.piece.attributes.get(name, ()) if activation.piece else ():
+        for activation, loads in self.tree.loads_of(name):
+            for syntax, point in loads:
                 owner = activation.meaning(syntax.value)
                 if owner is not None and kind is not None:
                     possible = owner.is_a(kind) or issubclass(kind, owner.kind)
@@ -159,15 +159,16 @@ class Spread:
                     # With no type to go by, what a tensor has is taken to be a tensor's.
                     possible &= owner is not None or not _is_tensors(activation, syntax)
                 if possible and not (old and _is_assigned_before(activation, syntax)):
-                    self.to(activation, point, part, way)
+                    exact = syntax.attr == name != ANY_NAME
+                    self.to(activation, point, part if exact else WHOLE, way)
 
-    def shared(self, holder: Holder, position: int) -> None:
+    def shared(self, holder: Holder, position: int, part: Part) -> None:
         """Containers are known by identity: what went into one is in everything else that holds it."""
-        for group in self._groups.get(holder, ()):
+        for group in self._groups.get(holder, ()) if part[:1] != (Key.ATTRIBUTE,) else ():
             self.go(self._group, tuple(group), holder, position, way=MANY)
 
     def _group(self, group: tuple[Holder, ...], source: Holder, position: int) -> None:
-        for name, is_attribute in set(group) - {source}:
+        for name, is_attribute in {holder for holder in group if holder != source or group.count(source) > 1}:
             if is_attribute:
                 self.go(self.attribute, name, None, (Key.ANY,), MANY)
             else:
@@ -187,7 +188,7 @@ def _way(activation: Activation, edge: Edge) -> Way:
 
 def through(activation: Activation) -> Way:
     """The way through a loop or an object of this activation."""
-    return BOOKKEEPING if activation.library and not activation.in_module else MANY
+    return MANY if not activation.library else IN_LAYER if activation.in_module else BOOKKEEPING
 
 
 def _is_tensors(activation: Activation, syntax: ast.Attribute) -> bool:

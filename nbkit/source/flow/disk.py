@@ -1,0 +1,71 @@
+"""Files are one more place in which a number can wait for the code that reads it back."""
+
+from __future__ import annotations
+
+import ast
+import pathlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from nbkit.source.files import Spot
+from nbkit.source.flow.activations import Activation
+
+
+class Access(NamedTuple):
+    # None if the text does not say, and then it may be any file.
+    path: str | None
+    # The position of the cell, then the line in each function on the way to the call.
+    moment: tuple[int, ...]
+
+    def may_see(self, write: Access) -> bool:
+        same = self.path is None or write.path is None or self.path == write.path
+        return same and self.moment >= write.moment
+
+
+def written_by(caller: Activation, call: ast.Call) -> Iterator[Access]:
+    """The files that a call may write: one that it saves to, and those that it opens as its operands."""
+    if _is_one_of(caller, call, torch.save):
+        yield _access(caller, call, next(iter(call.args[1:]), None))
+    elif _is_one_of(caller, call, np.save, np.savez, np.savez_compressed, np.savetxt):
+        yield _access(caller, call, next(iter(call.args), None))
+    for operand in (getattr(call.func, "value", None), *call.args, *(k.value for k in call.keywords)):
+        yield from opened_by(caller, operand)
+
+
+def opened_by(caller: Activation, node: ast.AST | None) -> Iterator[Access]:
+    if isinstance(node, ast.Call) and _is_one_of(caller, node, open, pathlib.Path):
+        yield _access(caller, node, next(iter(node.args), None))
+
+
+def read_by(caller: Activation, call: ast.Call) -> Access | None:
+    if _is_one_of(caller, call, open):
+        modes = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
+        if any(isinstance(mode, ast.Constant) and not {"r", "+"} & set(str(mode.value)) for mode in modes):
+            return None
+    elif _is_one_of(caller, call, pathlib.Path.read_text, pathlib.Path.read_bytes):
+        return _access(caller, call, None)
+    elif not _is_one_of(caller, call, torch.load, np.load, np.loadtxt, np.genfromtxt):
+        return None
+    return _access(caller, call, next(iter(call.args), None))
+
+
+def _is_one_of(caller: Activation, call: ast.Call, *functions: object) -> bool:
+    callee = caller.meaning(call.func)
+    # A recorder may be patching one just now.
+    originals = (*functions, *(getattr(function, "__wrapped__", function) for function in functions))
+    return callee is not None and any(callee.get() is function for function in originals)
+
+
+def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:
+    assert caller.piece is not None
+    if isinstance(path, ast.Name) and len(sources := caller.piece.bindings.get(path.id, ())) == 1:
+        path = sources[0]
+    lines = [call.lineno]
+    for activation in caller.outward():
+        for _, where in activation.callers[:1]:
+            lines.append(where.line if isinstance(where, Spot) else getattr(where, "lineno", 0))
+    text = pathlib.PurePath(str(path.value)).stem if isinstance(path, ast.Constant) else None
+    return Access(text, (caller.position, *lines[::-1]))
