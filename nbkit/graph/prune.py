@@ -152,7 +152,8 @@ class _Lineage:
             and self.position[node] < self.last_draw
             and node.site.run in self.runs
             and not own & (_From.EARLIER_PASS | _From.CHANGES_STATE)
-            and self._last.get(node.site, -1) <= self.position[node]
+            # The seeding of a generator has the site of the draw that follows it.
+            and self._last.get(node.site, -1) <= self.position[node] + (node.kind is Kind.SETTING)
             and not self.is_history(node)
         }
 

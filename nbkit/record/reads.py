@@ -189,6 +189,12 @@ class Reads:
             self.guard("layout", op.name, func, (value, *args[1:]), result, place, **kwargs)
         return result
 
+    def rows(self, tensor: torch.Tensor, place: Place) -> None:
+        """A loop over a tensor runs once for each row, even if it uses none of them."""
+        value = self.recorder.value_of(tensor, place)
+        if not _is_fixed(value) and isinstance(rows := tensor.size(0), int) and value.placeholder is None:
+            self.guard("layout", "length", primitives.sizes, (value, (0,)), (rows,), place)
+
     def size(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         tensor = args[0]
         value = self.recorder.value_of(tensor, place)

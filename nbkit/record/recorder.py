@@ -28,6 +28,8 @@ from nbkit.record.spy import run_foreign
 from nbkit.record.unseen import catch_up
 from nbkit.source.stack import Place
 
+_ITERATE = torch.Tensor.__iter__.__code__
+
 
 def active() -> Recorder | None:
     """The recorder that sees this thread's next op. There is none while an op is being handled."""
@@ -93,6 +95,8 @@ class Recorder(NodeBuilder, TorchFunctionMode):
             and not kwargs.get("requires_grad")
         ):
             return self.from_data(op.name, func(*args, **kwargs), place)
+        if caller.f_code is _ITERATE and op.role is Role.COMPUTE:
+            self.reads.rows(args[0], place)
         return handler(op, func, args, kwargs, place)
 
     def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:

@@ -21,7 +21,7 @@ class Exposed:
     def __init__(self) -> None:
         self._order: Order = weakref.WeakKeyDictionary()
         self._count = self._before_this_cell = 0
-        # By id, the objects that variables held when the recorder last set to work, with the count at their first sight.
+        # By id, what variables held when the recorder last set to work, with the count when each was first seen.
         self._held: dict[int, int] = {}
 
     def begin(self, objects: Iterable[object]) -> None:

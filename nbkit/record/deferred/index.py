@@ -75,6 +75,8 @@ class Index:
             self.first_seed = position
         lives = {value.memory: value.live for value in (*node.inputs, *node.outputs) if value.live}
         new = [live for memory, live in lives.items() if memory not in self._live or node.kind is Kind.INPUT]
+        # A parameter can be made from an input, whose memory it then shares.
+        new += [value.live for value in node.outputs if value.live and value.live.created]
         self._live.update(lives)
         return any(live.role != "input" for live in new) or not self._live.isdisjoint(node.writes)
 

@@ -42,6 +42,14 @@ class Definition(NamedTuple):
     def name(self) -> str:
         return getattr(self.body, "name", "<lambda>")
 
+    @property
+    def packed(self) -> dict[str, type]:
+        """Its `*args` and `**kwargs`."""
+        args = getattr(self.body, "args", None)
+        return (
+            {arg.arg: kind for arg, kind in ((args.vararg, tuple), (args.kwarg, dict)) if arg} if args else {}
+        )
+
     def is_decorated(self, *decorators: Callable[..., object]) -> bool:
         written = (getattr(node, "func", node) for node in getattr(self.body, "decorator_list", ()))
         names = {ast.unparse(node).rpartition(".")[2] for node in written}

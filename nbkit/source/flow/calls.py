@@ -43,6 +43,8 @@ class CallTree:
         self.guessed: set[tuple[Activation, ast.AST]] = set()
         # The calls that load an attribute, such as `getattr`, by that attribute's name.
         self._reflecting: defaultdict[str, list[tuple[Activation, list[Load]]]] = defaultdict(list)
+        # By generator function, its calls that only make the generator.
+        self.generators: dict[ast.AST, list[Activation]] = {}
         self.file_reads: list[tuple[Activation, Call, disk.Access]] = []
         sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes}
         for site in dict.fromkeys(site for site, _ in sites):
@@ -254,11 +256,14 @@ class CallTree:
             callee.position, callee.in_module = caller.position, caller.in_module
             callee.namespace = getattr(function and function.get(), "__globals__", None) or caller.namespace
             self.activations.append(callee)
+            if call and callee.piece and callee.piece.yields and (caller, syntax) not in self.guessed:
+                self.generators.setdefault(what.body, []).append(callee)
             for operand in (call.receiver, *call.arguments) if call else ():
                 if call and len(names := bound_to(caller, call, operand, callee)) == 1:
                     item = caller.meaning(operand)
                     made = operand is call.receiver and item and item.is_a(type) and what.name == "__init__"
                     callee.arguments[names[0]] = caller.meaning(call.syntax) if made else item
+            callee.arguments.update({name: Known(kind) for name, kind in what.packed.items()})
         callee = self._by_key[key]
         callee.callers.append((caller, syntax))
         caller.called_at.setdefault(syntax, []).append(callee)

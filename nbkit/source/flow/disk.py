@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import pathlib
 from collections.abc import Iterator
+from types import BuiltinFunctionType
 from typing import NamedTuple
 
 import numpy as np
@@ -54,9 +56,11 @@ def read_by(caller: Activation, call: ast.Call) -> Access | None:
 
 def _is_one_of(caller: Activation, call: ast.Call, *functions: object) -> bool:
     callee = caller.meaning(call.func)
-    # A recorder may be patching one just now.
-    originals = (*functions, *(getattr(function, "__wrapped__", function) for function in functions))
-    return callee is not None and any(callee.get() is function for function in originals)
+    if callee is None or not (callee.code or callee.is_a(type, BuiltinFunctionType)):
+        return False
+    # IPython wraps `open`, and a recorder may be patching another just now.
+    meant = inspect.unwrap(callee.get()) if callee.code else callee.get()
+    return any(meant is getattr(function, "__wrapped__", function) for function in functions)
 
 
 def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:

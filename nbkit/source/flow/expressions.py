@@ -162,7 +162,7 @@ class Expressions:
         hidden = {name: self._current(name) for name in names}
         for loop in node.generators:
             tests.append(items := self._value(loop.iter))
-            self._use(node, items)
+            self._use(node, items.to(Point(), Move.COUNT))
             self._temporary |= names
             self._control = self._chosen_by(items)
             self._assign(loop.target, items.to(Point(), Move.LOAD, Key.ANY), None)

@@ -216,8 +216,10 @@ class _Follower(Spread):
                     if thrower is not None:
                         self.to(caller, thrower.thrown)
             # An attribute is followed by its name, whichever object has it.
-            case Lost() if not activation.library and part[:1] != (Key.ATTRIBUTE,):
-                self.end(self.reach.tensors)
+            case Lost(place) if not activation.library and part[:1] != (Key.ATTRIBUTE,):
+                maker = activation.meaning(getattr(place, "func", None))
+                if not (maker and maker.is_a(type)):
+                    self.end(self.reach.tensors)
 
     # Recorded nodes.
 
@@ -276,12 +278,11 @@ class _Follower(Spread):
         for child in own if operand is call.receiver or not is_function else ():
             assert child.piece is not None and child.definition is not None
             names = bound_to(caller, call, operand, child)
-            packed = {arg.arg for arg in _packed(child)}
             spread = isinstance(operand, ast.Starred) or any(
                 k.value is operand and not k.arg for k in call.syntax.keywords
             )
             for name in names:
-                given = Move.STORE.apply(part, Key.ANY) if name in packed else part
+                given = Move.STORE.apply(part, Key.ANY) if name in child.definition.packed else part
                 self.to(
                     child, child.piece.initial[name], WHOLE if spread or len(names) > 1 else given or WHOLE
                 )
@@ -492,6 +493,9 @@ class _Follower(Spread):
                 self._foreign, activation.definition.name, activation.position, WHOLE, way=through(activation)
             )
             self.go(self.attribute, activation.definition.name, None, WHOLE, MANY, way=through(activation))
+        if activation.spot and activation.definition.body in self.tree.generators:
+            self.go(self._yielded, activation.definition.body, part, way=MANY)
+            return
         for caller, syntax, call in self._callers(activation):
             assert caller.piece is not None and activation.piece is not None
             if call is not None and (holder := caller.meaning(call.receiver)) and holder.is_a(list):
@@ -502,13 +506,19 @@ class _Follower(Spread):
                 continue
             resumed = activation.piece.yields and activation.spot is not None
             if call is None:
-                exact = isinstance(syntax, (ast.For, ast.Attribute, ast.Subscript))
+                direct = isinstance(syntax, ast.For) and not isinstance(syntax.iter, ast.Call)
+                exact = direct or isinstance(syntax, (ast.Attribute, ast.Subscript))
             else:
                 exact = self._is_direct(caller, call, activation) and not resumed
             for point in caller.piece.read_at[syntax]:
                 self.to(caller, point, part if exact else WHOLE, DIRECT if exact else MANY)
             if not exact:
                 self.go(self._used, caller, syntax, way=MANY)
+
+    def _yielded(self, function: ast.AST, part: Part) -> None:
+        """Wherever its items are taken, they are in the generator that a call made."""
+        for activation in self.tree.generators[function]:
+            self._returned(activation, part)
 
     def _raised(self, activation: Activation) -> None:
         """A check that fails stops its callers too. A layer's check is taken to spoil just that layer's result."""
@@ -609,11 +619,6 @@ def _with_defaults(activation: Activation) -> list[str]:
 
 def _recorded_children(activation: Activation) -> Iterator[Activation]:
     return (child for children in activation.children.values() for child in children)
-
-
-def _packed(activation: Activation) -> list[ast.arg]:
-    args = getattr(activation.definition and activation.definition.body, "args", None)
-    return [arg for arg in (args.vararg, args.kwarg) if arg] if args else []
 
 
 def _is_in_notebook(cell: Activation) -> bool:

@@ -195,7 +195,7 @@ class Piece(Expressions):
         test.to(loop.control, Move.COUNT, ends=node)
         self.read_at[node], before = [test], dict(self._variables)
         if not isinstance(node, ast.While):
-            self._use(node, test)
+            self._use(node, test.to(Point(), Move.COUNT))
             self._assign(node.target, test.to(Point(), Move.LOAD, Key.ANY), _element(node.iter))
             self._bound_from(node.target, node.iter)
             if isinstance(node.iter, ast.Name):

@@ -21,7 +21,7 @@ from nbkit.source.files import notebook
 from nbkit.source.flow.activations import Activation
 from nbkit.source.flow.calls import CallTree
 from nbkit.source.flow.objects import Holder, shared_holders
-from nbkit.source.flow.points import ANY_NAME, WHOLE, Edge, Key, Part, Point
+from nbkit.source.flow.points import ANY_NAME, WHOLE, Edge, Key, Move, Part, Point
 
 DIRECT, MANY = Way(), Way(many=True)
 BOOKKEEPING, IN_LAYER = Way(many=True, bookkeeping=True), Way(many=True, in_layer=True)
@@ -153,7 +153,8 @@ class Spread:
             for syntax, point in loads:
                 owner = activation.meaning(syntax.value)
                 if owner is not None and kind is not None:
-                    possible = owner.is_a(kind) or issubclass(kind, owner.kind)
+                    seen = (owner.get() if owner.is_a(type) else None) or owner.kind
+                    possible = kind in seen.__mro__ or seen in kind.__mro__
                 else:
                     possible = kind is not ModuleType and not (owner and owner.is_a(torch.Tensor, ModuleType))
                     # With no type to go by, what a tensor has is taken to be a tensor's.
