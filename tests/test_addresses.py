@@ -357,3 +357,9 @@ def test_a_layer_can_be_counted_from_the_end_of_its_container(nb):
     assert_close(nbkit.fetch("net.blocks[-2]"), nbkit.fetch("net.blocks.0"))
     with pytest.raises(nbkit.Refusal, match="no value named"):
         nbkit.fetch("net.blocks[-3]")
+
+
+def test_a_sequential_has_no_variable_called_input(nb):
+    nb("net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)\n%immediate_on\ny = net(x)")
+    with pytest.raises(nbkit.Refusal, match="no value named"):
+        nbkit.fetch("net.input")

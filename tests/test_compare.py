@@ -41,7 +41,7 @@ def test_an_all_clear_says_what_was_checked(mode):
     assert report.node is None
     assert said(report) == (
         "`b` agrees with `a` exactly Checked: 1 result, and the gradients of 6 weights and inputs. "
-        "Of 4 values that `b` computes, `a` has 4 too. Not checked: other inputs."
+        "`a` also computes 4 of the 4 values in `b`. Not checked: other inputs."
     )
 
 

@@ -253,3 +253,10 @@ def test_a_value_that_python_read_does_not_stop_it_but_a_size_does():
     for device in ("cpu", "meta"):
         with pytest.raises(nbkit.Refusal, match="size"):
             graph.cost({"x": torch.ones(5, device=device)})
+
+
+def test_a_value_that_is_fed_counts_as_an_input_and_not_as_the_work_of_its_line(nb):
+    nb("%immediate_on\nx = torch.randn(4, 8)\ny = x.exp()")
+    table = nbkit.get_graph("y").cost({"x": torch.ones(16, 8)}, by="op")
+    assert [(row.name, row.bytes) for row in table.rows] == [("exp", 512)]
+    assert table.alive == {"inputs": 512, "results": 512}

@@ -182,7 +182,7 @@ def test_python_source_goes_on_training_from_the_current_state(make_schedule, mo
     module = build(graph.to_python())
     for x in torch.randn(4, 5, 4):
         assert_close(module(x), step(x))
-    with pytest.raises(nbkit.Refusal, match=r"optimizer.step\(\)\n.*no place for a `Adam`.*for_eval"):
+    with pytest.raises(nbkit.Refusal, match=r"optimizer.step\(\)\n.*no place for this `Adam`.*for_eval"):
         graph.to_fx()
 
 

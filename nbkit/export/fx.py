@@ -216,7 +216,7 @@ def _check_stateless(step: Step) -> None:
             )
         if not isinstance(held.item, torch.Tensor):
             raise NotPortable(
-                f"a `GraphModule` has no place for a `{type(held.item).__name__}`. Export the forward "
+                f"a `GraphModule` has no place for this `{type(held.item).__name__}`. Export the forward "
                 "pass with `for_eval()` or `prune`, or use `to_python`"
             )
 

@@ -179,7 +179,8 @@ def _keys(entry: Entry, variable: Variable) -> Iterator[str]:
         if is_function and not frame.library:
             yield frame.function
         return
-    if entry.scope is not None:
+    # A `Sequential` hands its layers' results on in a variable called `input`, which would mislead.
+    if entry.scope is not None and not (frame.library and frame.unit == "container.py"):
         yield f"{entry.scope.module.path}.{variable.name}"
     if is_function and (entry.scope is None or not frame.library):
         yield f"{frame.function}.{variable.name}"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch.utils import flop_counter
 
 from nbkit import compat
-from nbkit.graph.node import Kind, Node
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves
 from nbkit.observe.backward import Derivative, Gradients
@@ -35,13 +35,13 @@ class Meter(Observer):
 
     follows_backward = True
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, fed: Container[Value] = ()) -> None:
         self.costs: dict[Node, Cost] = defaultdict(Cost)
         self.ledger = Ledger()
         # The nodes that computed something, and those of them for which torch has a formula.
         self.worked: set[Node] = set()
         self.counted: set[Node] = set()
-        self._program, self._formulas = program, _formulas()
+        self._program, self._fed, self._formulas = program, fed, _formulas()
         self._trains = any(node.kind in (Kind.BACKWARD, Kind.UPDATE) for node in program.nodes)
         self._watching = contextlib.ExitStack()
         self._node: Node
@@ -63,11 +63,11 @@ class Meter(Observer):
     def after(self, node: Node, result: Any) -> Any:
         self._watching.close()
         tensors = leaves(result, torch.Tensor)
-        if node.kind is Kind.INPUT:
+        if node.kind is Kind.INPUT or (isinstance(node.result, Value) and node.result in self._fed):
             self._note_input(node, result)
             return result
         for tensor in tensors:
-            # No kernel makes a value that is fed, or one from numpy.
+            # No kernel makes a value that comes from numpy.
             self.ledger.enter(tensor, Use.RESULT, node)
         blocks = {block for block in map(self.ledger.find, tensors) if block and block.node is node}
         self.costs[node].bytes = sum(block.size for block in blocks)

@@ -46,9 +46,10 @@ class _RecordedPath(Assumed):
 
 def measure(executable: Executable, tensors: Sequence[torch.Tensor], timed: bool = True) -> Measurement:
     # This trial is the warm-up too.
-    meter, path = Meter(executable.program), _RecordedPath()
+    meter, path = Meter(executable.program, executable.fed), _RecordedPath()
     executable.trial(tensors, path, meter)
-    costs = {node: meter.costs[node] for node in executable.nodes if _is_charged(executable.program, node)}
+    ran = (node for node in executable.nodes if not any(node.result is value for value in executable.fed))
+    costs = {node: meter.costs[node] for node in ran if _is_charged(executable.program, node)}
     rounds = _time(executable, tensors, costs) if timed else 0
     return Measurement(costs, meter.ledger.peak(), _uncounted(meter, costs), rounds, list(path.lines))
 

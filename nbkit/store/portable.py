@@ -92,6 +92,8 @@ def check_object(target: Any) -> None:
             raise NotPortable(f"`{kind.__name__}` is not among these: {', '.join(allowed.OPTIMIZERS)}")
         if compat.has_own_step(target):
             raise NotPortable(f"the `step` of this `{kind.__name__}` has hooks, or was replaced")
+    elif hasattr(target, "lr_lambdas"):
+        raise NotPortable(f"this `{kind.__name__}` holds a function of yours")
     elif kind.__name__ not in allowed.SCHEDULERS or kind is not getattr(lr_scheduler, kind.__name__):
         raise NotPortable(f"`{kind.__name__}` is not among these: {', '.join(allowed.SCHEDULERS)}")
     elif any(callable(item) for key, item in vars(target).items() if key != compat.OWN_SCALE_FUNCTION):

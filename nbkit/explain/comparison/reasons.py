@@ -193,7 +193,7 @@ def error_text(error: float) -> str:
     """
     if error >= 0.1:
         return f"{error:.0%}"
-    return f"{100 * error:.2g}%" if error >= 1e-3 else f"{error:.2g}"
+    return f"{100 * error:.2g}%" if error >= 1e-4 else f"{error:.2g}"
 
 
 def _brief(argument: object) -> str:

@@ -242,8 +242,8 @@ def _all_clear(trials: Trials) -> _Finding:
     if dtypes[0] != dtypes[1]:
         paragraphs.append(f"`{a}` rounds to {dtype_text(dtypes[0])}, and `{b}` to {dtype_text(dtypes[1])}.")
     paragraphs += [
-        f"Checked: {', and '.join(checked)}. Of {_counted(len(computed), 'value')} that `{b}` computes, "
-        f"`{a}` has {sum(map(pairing.agrees, computed))} too.",
+        f"Checked: {', and '.join(checked)}. `{a}` also computes {sum(map(pairing.agrees, computed))} of the "
+        f"{_counted(len(computed), 'value')} in `{b}`.",
         f"Not checked: {unchecked}.",
     ]
     return _with_errors(trials, _Finding(f"`{b}` agrees with `{a}` {how}", paragraphs))
