@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 
 from nbkit.graph.node import Kind, Node
-from nbkit.graph.origin import Run
+from nbkit.graph.origin import Run, Site
 from nbkit.source.files import Spot, notebook, parsed
 from nbkit.source.flow import disk
 from nbkit.source.flow.activations import Activation, Definition, definitions_in, definitions_of, is_users
@@ -51,6 +51,7 @@ class CallTree:
             if isinstance(site, Place) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)
                 position[0].computes.update([position[1]] if (site, True) in sites else [])
+        self.updating = _updating(nodes)
         # Where numpy was seen to have written into a tensor.
         self.array_writes = {
             node.site for node in nodes if node.func is torch.Tensor.copy_ and _is_numpys(node)
@@ -321,6 +322,14 @@ def _uncalled_names(tree: ast.Module) -> set[str]:
 def is_magic(call: Call) -> bool:
     """IPython turns `%%time` and its like into a call, with the code in a string."""
     return getattr(call.syntax.func, "attr", None) in ("run_cell_magic", "run_line_magic")
+
+
+def _updating(nodes: Sequence[Node]) -> set[Site]:
+    """The sites that were seen to write gradients or the tensors that have them, and nothing else."""
+    writers = {(node.site, node.writes) for node in nodes if node.writes}
+    trained = {-memory for _, writes in writers for memory in writes if memory < 0}
+    others = {site for site, writes in writers if not all(m < 0 or m in trained for m in writes)}
+    return {site for site, _ in writers} - others
 
 
 def _is_numpys(copy: Node) -> bool:

@@ -200,8 +200,8 @@ class _Follower(Spread):
             case Stored(attribute, in_place):
                 self.go(self._unreadable, way=through(activation))
                 self._stored(activation, attribute, part, in_place)
-            case Chose(target):
-                self._chose_write(activation, target)
+            case Chose(target, statement):
+                self._chose_write(activation, target, statement)
             case Provided(syntax, kinds, point):
                 if (item := activation.meaning(syntax)) is not None and item.is_a(*kinds):
                     self.to(activation, point)
@@ -423,13 +423,15 @@ class _Follower(Spread):
             certain = subject is not None and callees.package_of(subject).startswith("torch")
             if certain and does & (Does.WRITES_TENSORS | Does.CHANGES_STATE):
                 self.end(self.reach.library_state)
+        elif does & Does.WRITES_TENSORS and self._is_update(caller, call.syntax):
+            self.end(self.reach.state)
         elif does & Does.WRITES_TENSORS:
             is_method = (receiver := caller.meaning(call.receiver)) and receiver.is_a(torch.Tensor)
             self._writes(caller, call.receiver if is_method and not call.syntax.keywords else None)
         elif does & Does.CHANGES_STATE:
             self.end(self.reach.state)
 
-    def _chose_write(self, activation: Activation, target: ast.expr) -> None:
+    def _chose_write(self, activation: Activation, target: ast.expr, statement: ast.AST | None) -> None:
         """`t += 1`, `t[0] = 1` and `t.grad = None` are ops, which the recording lacks if they did not run."""
         item = activation.meaning(target)
         holder = activation.meaning(getattr(target, "value", None))
@@ -440,6 +442,8 @@ class _Follower(Spread):
         if activation.library:
             if any(known and known.is_a(torch.Tensor) for known in (item, holder)):
                 self.end(self.reach.library_state)
+        elif writes and self._is_update(activation, target, statement):
+            self.end(self.reach.state)
         elif writes:
             self._writes(activation, target)
         elif (
@@ -448,6 +452,10 @@ class _Follower(Spread):
             and (item is None or item.is_a(torch.nn.Module))
         ):
             self.end(self.reach.state)
+
+    def _is_update(self, activation: Activation, *syntax: ast.AST | None) -> bool:
+        sites = [site for part in filter(None, syntax) for site in activation.sites_at.get(part, ())]
+        return not self.tree.updating.isdisjoint(sites)
 
     def _writes(self, activation: Activation, target: ast.expr | None) -> None:
         assert activation.piece is not None

@@ -36,6 +36,7 @@ class Piece(Expressions):
         self.parameters = parameters_of(body)
         # What the caller puts into the object that it was returned.
         self.handed_back = Point()
+        self._augmented: set[ast.expr] = set()
         self._loops: list[_Loop] = []
         # What chose each `break`, `continue` and `return` so far, with the loop that it stays within.
         self._jumps: list[tuple[Point, _Loop | None]] = []
@@ -125,7 +126,7 @@ class Piece(Expressions):
                 self._unpack(target, value, source)
             case ast.Attribute():
                 self._use(target, self._value(target.value).to(Point(), Move.MEMBER), value)
-                self._control.events.append(Chose(target))
+                self._choose_write(target)
                 stored = self._control.to(value.to(Point()), Move.MIX)
                 stored.events.append(Stored(target, in_place=False))
                 self._change(target.value, stored.to(Point(), Move.STORE, Key.ATTRIBUTE))
@@ -135,12 +136,17 @@ class Piece(Expressions):
             case ast.Subscript():
                 index = self._value(target.slice)
                 self._use(target, self._value(target.value), index, value)
-                self._control.events.append(Chose(target))
+                self._choose_write(target)
                 where = self._mix(index, self._control).to(Point(target))
                 self._change(target.value, value.to(where, Move.STORE, key_of(target.slice)))
                 if isinstance(source, ast.Name):
                     inner = self._changed(source.id).to(Point(), Move.STORE, key_of(target.slice))
                     self._change(target.value, inner, in_place=False)
+
+    def _choose_write(self, target: ast.expr) -> None:
+        # `+=` has an event of its own.
+        if target not in self._augmented:
+            self._control.events.append(Chose(target))
 
     def _unpack(self, target: ast.Tuple | ast.List, value: Point, source: ast.expr | None) -> None:
         self._use(target, value)
@@ -155,7 +161,8 @@ class Piece(Expressions):
     def _augment(self, node: ast.AugAssign) -> None:
         old, value = self._value(node.target), self._value(node.value)
         self._use(node, old, value)
-        self._control.events.append(Chose(node.target))
+        self._control.events.append(Chose(node.target, node))
+        self._augmented.add(node.target)
         self._change(node.target, change := Point())
         self._mix(value, self._control).events.append(Provided(node.target, CONTAINERS, change))
         self.read_at[node] = [result := self._mix(old, value).to(Point(node))]

@@ -143,6 +143,8 @@ class Chose(NamedTuple):
     """It decides whether this target is written, and that may be a tensor."""
 
     target: ast.expr
+    # For `+=`, where the op is recorded.
+    statement: ast.AugAssign | None = None
 
 
 class Lost(NamedTuple):
