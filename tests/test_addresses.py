@@ -363,3 +363,28 @@ def test_a_sequential_has_no_variable_called_input(nb):
     nb("net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)\n%immediate_on\ny = net(x)")
     with pytest.raises(nbkit.Refusal, match="no value named"):
         nbkit.fetch("net.input")
+
+
+@pytest.mark.parametrize("passing", [nn.Identity(), nn.Dropout().eval()], ids=str)
+@pytest.mark.parametrize(
+    "body", [lambda m, h: m(h) + h, lambda m, h: torch.cat([h, m(h)]), lambda m, h: (h.sin(), m(h))]
+)
+def test_replacing_a_module_that_hands_back_its_argument_is_what_a_hook_does_or_is_refused(passing, body):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.skip = passing
+
+        def forward(self, x):
+            return body(self.skip, x.tanh())
+
+    net, x = Net(), torch.ones(2)
+    graph = nbkit.trace(lambda x: net(x), x)
+    with net.skip.register_forward_hook(lambda *_: torch.zeros(2)):
+        want = net(x)
+    try:
+        got = graph.run({"net.skip": torch.zeros(2)}, "output_0" if isinstance(want, tuple) else "output")
+    except nbkit.Refusal as refusal:
+        assert "returned the very tensor that it was given" in str(refusal)
+    else:
+        assert_close(got, want[0] if isinstance(want, tuple) else want)

@@ -237,5 +237,6 @@ def _peak_lines(measurement: Measurement, by: str) -> list[str]:
         *(
             f"  {bytes_text(size)} made by {_cut(name, _TEXT_WIDTH - 20)}"
             for name, size in holders.most_common(_NAMED_HOLDERS)
+            if size > peak.bytes / 1000
         ),
     ]

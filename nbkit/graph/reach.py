@@ -13,7 +13,7 @@ import torch
 
 from nbkit.graph.addresses import SNAPSHOT, Address, Located
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import HOOKS, Ambient, Kind, Node, Value, new_memory
+from nbkit.graph.node import HOOKS, Ambient, Kind, Node, Value, new_memory, values_in
 from nbkit.graph.origin import Scope
 from nbkit.graph.program import Program
 from nbkit.graph.structure import replace
@@ -86,9 +86,8 @@ class _Rewrite:
             return self.program.names[address]
         copy = _like(located.value, name=address)
         moment = self.moment(located)
-        self._insert(moment, SNAPSHOT, torch.Tensor.clone, located.value, copy).ambient = self.nodes[
-            moment
-        ].ambient
+        snapshot = self._insert(moment, SNAPSHOT, torch.Tensor.clone, located.value, copy)
+        snapshot.ambient = self.nodes[moment].ambient
         return copy
 
     def replaceable(self, address: str, located: Located) -> Value:
@@ -101,7 +100,7 @@ class _Rewrite:
             i for i, node in enumerate(self.index.nodes) if value in node.inputs and node.kind is Kind.OP
         ]
         if call.scope.passed_on and made not in self.index.writes.get(value.memory, ()):
-            if len(users) > 1 and not self._is_sole_holder(call.scope, value):
+            if self._uses(value, users) > 1 and not self._is_sole_holder(call.scope, value):
                 label = self.program.addresses.labels[value]
                 raise Refusal(
                     f"`{address}` returned the very tensor that it was given, at {call.scope.site.quote()}\n"
@@ -110,6 +109,13 @@ class _Rewrite:
             return value
         inside = any(made < i <= moment for i in (*users, *self.index.writes.get(value.memory, ())))
         return self._fork(address, value, moment) if inside or self.program.is_state(value) else value
+
+    def _uses(self, value: Value, users: Sequence[int]) -> int:
+        """As an operand, as a traced call's result, and as a second variable."""
+        count = sum(self.index.nodes[at].inputs.count(value) for at in users)
+        if self.program.signature is not None:
+            return count + values_in(self.program.signature[1]).count(value)
+        return count + max([*self.program.names.values()].count(value) - 1, 0)
 
     def _is_sole_holder(self, scope: Scope, value: Value) -> bool:
         """A tensor from outside the caller may be held by any code further out."""

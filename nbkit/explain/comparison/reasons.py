@@ -119,21 +119,23 @@ def _other_op(trials: Trials, departure: Departure) -> Iterator[Reason]:
     else:
         yield Reason(
             ANOTHER_OP,
-            f"`{a}` goes on with {_ops(theirs, departure)}, and `{b}` with {_ops(ours, departure)}.",
+            f"`{a}` goes on with {_ops(trials, theirs, departure)}, and `{b}` with {_ops(trials, ours, departure)}.",
         )
     if _dtype_matters(theirs, ours) and ours.contents.shape == theirs.contents.shape:
         yield _other_dtype(trials, theirs, ours)
 
 
-def _ops(first: Seen, departure: Departure) -> str:
-    """An op, with those that its line does next."""
+def _ops(trials: Trials, first: Seen, departure: Departure) -> str:
+    """An op, with those that its line does next, until the two sides do the same again."""
+    pairs = trials.pairing.pairs.items()
+    shared = {seen for ours, pair in pairs if pair.lined_up for seen in (ours, pair.theirs)}
     strays = departure.our_strays if first is departure.ours else departure.their_strays
     place = first.node.stack[-1:] and (first.node.stack[-1].file, first.node.stack[-1].line, first.node.scope)
     following = [seen for seen in strays if seen.position > first.position and not seen.is_given]
     nodes = [first.node]
     for seen in following[:3]:
         frames = seen.node.stack
-        if not frames or (frames[-1].file, frames[-1].line, seen.node.scope) != place:
+        if seen in shared or not frames or (frames[-1].file, frames[-1].line, seen.node.scope) != place:
             break
         nodes.append(seen.node)
     return ", ".join(f"`{node.op}`" for node in dict.fromkeys(nodes))
