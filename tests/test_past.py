@@ -23,6 +23,8 @@ def train(count):
         "%mode off\ntrain(5)\n%mode immediate",
         "train(1)\nnbkit.get_graph().run()",
         "net.weight.data.mul_(2)",
+        "%mode off\nnet.weight.data.mul_(2)\n%mode immediate",
+        "%mode off\nnet.weight = nn.Parameter(net.weight * 2)\n%mode immediate",
     ],
 )
 @pytest.mark.parametrize(
@@ -41,6 +43,25 @@ def test_a_value_from_earlier_weights_is_an_input(nb, before, training, after):
     graph = nbkit.get_graph("out")
     graph._program.lint()
     assert_close(graph.run(fetch="out", trial=True), nb["out"])
+
+
+@pytest.mark.parametrize("again", ["train(1)", "pass"])
+def test_an_update_still_counts_once_its_cell_has_run_again(nb, again):
+    nb(SETUP + "old = net.weight.detach().clone()")
+    nb("train(1)", "training")
+    nb("out = net.weight - old")
+    for _ in range(2):
+        nb(again, "training")
+        assert_close(nbkit.get_graph("out").run(fetch="out"), nb["net"].weight - nb["old"])
+
+
+def test_a_loop_that_may_stop_early_stays_out_of_an_earlier_result(nb):
+    nb(SETUP + "out = x * 2")
+    nb(
+        "for _ in range(3):\n    loss = net(x).sum(); loss.backward()\n"
+        "    for p in net.parameters(): p.data.sub_(p.grad); p.data *= 0.5\n    if loss.item() < -1e9: break"
+    )
+    assert [node.op for node in nbkit.get_graph("out").nodes] == ["randn", "mul"]
 
 
 @pytest.mark.parametrize("update", ["mean = 0.9 * mean + 0.1 * h", "mean.mul_(0.9).add_(0.1 * h)"])
@@ -81,8 +102,9 @@ def test_a_feed_reaches_the_users_from_before_a_no_op(nb, mode):
     assert_close(got, [torch.ones(2), torch.zeros(2), torch.zeros(2)])
 
 
-def test_a_write_in_mode_off_is_kept_and_does_not_follow_a_feed(nb):
-    nb("x = torch.ones(2)\n%immediate_on --i-know\nh = torch.relu_(x * 2)\n%mode off\nh[0] = 0")
+@pytest.mark.parametrize("write", ["h[0] = 0", "h.data[0] = 0", "h.numpy()[0] = 0"])
+def test_a_write_in_mode_off_is_kept_and_does_not_follow_a_feed(nb, write):
+    nb(f"x = torch.ones(2)\n%immediate_on --i-know\nh = torch.relu_(x * 2)\n%mode off\n{write}")
     nb("%mode immediate\nz = h + x\n%mode off")
     assert_close(nbkit.get_graph("z").run(fetch="z"), nb["z"])
     for graph in (nbkit.get_graph(), nbkit.get_graph("z")):
@@ -110,6 +132,13 @@ def test_a_leaf_that_a_traced_attack_makes_and_updates_starts_anew(mode):
     graph = nbkit.trace(attack, torch.ones(2), mode=mode)
     for x in torch.randn(2, 2):
         assert_close(graph(x), attack(x))
+
+
+@pytest.mark.parametrize("name", ["loss", "net.weight.grad"])
+def test_a_pruned_replay_says_that_it_trains_nothing(nb, capsys, name):
+    nb(SETUP + "loss = net(x).sum(); loss.backward(); opt.step()")
+    nb(f"%replay {name} --update")
+    assert f"`%replay {name} --step --update` runs one training step" in capsys.readouterr().out
 
 
 def test_a_variable_outlasts_the_nodes_that_made_it(nb):

@@ -14,6 +14,7 @@ import torch
 from torch.testing import assert_close
 
 import nbkit
+from nbkit.graph import excerpt
 
 COUNT = int(os.environ.get("NBKIT_NOTEBOOKS", "30"))
 FIRST = int(os.environ.get("NBKIT_FIRST", "0"))
@@ -21,7 +22,7 @@ FIRST = int(os.environ.get("NBKIT_FIRST", "0"))
 # Upper-case words are variables, which a run renames. A and B are tensors, K and J numbers that tensor
 # code may use, L and M numbers that are only logged, and T is a tensor that is assigned.
 SETUP = """\
-import torch
+import math, torch
 WEIGHT = torch.tensor([0.5, -1.0, 0.25], requires_grad=True)
 OPT = torch.optim.SGD([WEIGHT], 0.1)
 class METER:
@@ -69,6 +70,9 @@ LOGGING = [
     "print('%.2f' % L, f'{A.sum():.1f}', A.shape, NOTES[-1:], TABLE['l'])",
     "if A.sum().item() > M: L = M + 1; print('better')",
     "print(A.sum() / len(B))",
+    "assert math.isfinite(A.sum().item())",
+    "for L in map(PEAK, [A, B]): NOTES.append(L)",
+    "setattr(GAUGE, 'seen', A.min().item())",
 ]
 READING = [
     "K = A.sum().item()",
@@ -80,6 +84,9 @@ READING = [
     "TABLE['k'] = A.min().item()",
     "GAUGE.PUT(A.mean().item())",
     "K = L",
+    "K = sum(v for _, v in enumerate(A.tolist()))",
+    "K = getattr(GAUGE, 'seen', 2.0)",
+    "for _, K in TABLE.items(): pass",
     "T = A if B.sum() > 0 else B",
     "T = max(A, B, key=PEAK)",
     "T = [A, B][int(A[0] > 0)]",
@@ -89,6 +96,7 @@ BLOCKS = ["for _ in range(2):", "if len(ITEMS) > 0:"]
 READING_BLOCKS = [
     "if A.sum() > 0:",
     "if K > 1:",
+    "if A.sum().item() > 0.5:",
     "if not PEAK(A) > 1:",
     "for _ in range(1 + (A[0] > 0).item()):",
 ]
@@ -182,7 +190,7 @@ def verdicts(nb, runs, updates, names, inputs, wanted):
 
 
 @pytest.mark.parametrize("first", range(FIRST, FIRST + COUNT, 10))
-def test_replays_equal_eager_or_refuse(nb, first):
+def test_replays_equal_eager_or_refuse(nb, monkeypatch, first):
     for seed in range(first, first + 10):
         runs, reads, updates = notebook(seed)
         torch.manual_seed(seed)
@@ -191,9 +199,11 @@ def test_replays_equal_eager_or_refuse(nb, first):
             with contextlib.redirect_stdout(io.StringIO()):
                 wanted = [eager(runs, x) for x in inputs]
                 refused = verdicts(nb, runs, updates, PLAIN_NAMES, inputs, wanted)
-                assert refused == verdicts(nb, runs, updates, MISLEADING_NAMES, inputs, wanted), (
-                    "a name decided"
-                )
+                # The second time, every cell counts as long, so that graphs are made from excerpts.
+                with monkeypatch.context() as patch:
+                    patch.setattr(excerpt, "ENDS", (1, 2))
+                    again = verdicts(nb, runs, updates, MISLEADING_NAMES, inputs, wanted)
+            assert refused == again, "a name or an excerpt decided"
             assert not refused[0], "the recorded input was refused"
             assert reads or not any(refused[: 3 if updates else None]), "it only logs"
         except Exception as error:

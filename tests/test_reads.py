@@ -1,5 +1,6 @@
 """Where a number goes decides what it guards: logging never stops a replay, and no way back is missed."""
 
+import math
 import re
 import warnings
 
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 import nbkit
 
 PRELUDE = """\
-import collections, copy, heapq, io, json, logging, math, random, types, numpy as np, torch
+import collections, contextlib, copy, functools, heapq, io, json, logging, math, random, types, numpy as np, torch
 from torch import nn
 torch.manual_seed(0)
 """
@@ -172,6 +173,62 @@ Result = collections.namedtuple("Result", "h top")
 first = dict(h=x * 2, top=x.max().item())
 second = Result(first["h"] + 1, x.min().item())
 out = second.h * 2
+## a check that has the same outcome
+for i in range(2):
+    out = x * i
+    level = out.sum().item()
+    if not math.isfinite(level):
+        raise RuntimeError(f"the level is {level}")
+    print(level)
+    if level > 1e9 or math.isnan(out.sum()):
+        break
+    out = out + 1
+## a logger that takes keywords
+class Log:
+    def __init__(self): self.curves = collections.defaultdict(list)
+    def add(self, **numbers):
+        for name, number in numbers.items():
+            self.curves[name].append(number)
+log = Log()
+for i in range(2):
+    out = x * i
+    log.add(loss=out.sum().item(), rows=len(x))
+## a trainer that no variable holds
+class Trainer:
+    def __init__(self): self.log, self.k = {"loss": []}, 2
+    def fit(self, t):
+        for _ in range(2):
+            t = t * self.k
+            self.log["loss"].append(float(t.sum()))
+        return t
+out = Trainer().fit(x)
+## a generator of tensors and numbers
+def passes(t):
+    for _ in range(2):
+        t = t * 2
+        yield t, t.sum().item()
+for h, level in passes(x):
+    print(level)
+out = h + 1
+## a log that is a tensor
+curve = torch.zeros(2)
+for i in range(2):
+    out = x * i
+    curve[i] = out.sum().item()
+## a loop over rows
+for row in x:
+    print(row.item())
+out = x * 2
+## a log file, and another file that is read
+with open("log.txt", "w") as file:
+    print(x.sum().item(), file=file)
+np.save("scale.npy", 2.0)
+out = x * float(np.load("scale.npy"))
+## a note on a model that has two names
+net = nn.Tanh()
+holder = types.SimpleNamespace(model=net, k=2)
+net.best = holder.best = x.max().item()
+out = holder.model(x) * getattr(holder, "k")
 """)
 
 COMES_BACK = cases("""
@@ -367,6 +424,119 @@ from tqdm import tqdm
 out = x
 for _ in tqdm(range(int(x[0])), file=io.StringIO()):
     out = out * 2
+## through a file
+with open("peak.txt", "w") as file:
+    file.write(str(x.max().item()))
+--
+out = x * float(open("peak.txt").read())
+## through a checkpoint
+torch.save({"peak": x.max().item()}, "peak.pt")
+out = x * torch.load("peak.pt")["peak"]
+## through a cache
+@functools.cache
+def peak(): return x.max().item()
+peak()
+--
+out = x * peak()
+## through an exception
+def f(t): raise ValueError(t.max().item())
+try:
+    f(x)
+except ValueError as error:
+    out = x * error.args[0]
+## through setattr on a layer
+net, k = nn.Sequential(nn.LeakyReLU()), x.max().item()
+net.apply(lambda layer: setattr(layer, "negative_slope", k))
+out = net(-x)
+## through getattr on a layer
+layer = nn.Identity()
+layer.k = x.max().item()
+out = x * getattr(layer, "k")
+## through an object's dict
+class Options:
+    def __init__(self, **given): self.__dict__.update(given)
+out = x * Options(k=x.max().item()).k
+## through a setter
+class Scale:
+    @property
+    def k(self): return 1
+    @k.setter
+    def k(self, k): self.hidden = k
+scale = Scale()
+scale.k = x.max().item()
+out = x * scale.hidden
+## through a class's list
+class Seen:
+    all = []
+    def add(self, k): self.all.append(k)
+Seen().add(x.max().item())
+out = x * Seen.all[0]
+## through a default that is a list
+def remember(k, seen=[]):
+    seen.append(k)
+    return seen[0]
+remember(x.max().item())
+out = x * remember(1)
+## through a list that two objects hold
+class Holder:
+    def __init__(self, items): self.items = items
+def f(t):
+    items = []
+    Holder(items).items.append(t.max().item())
+    return t * items[0]
+out = f(x)
+## through a shallow copy
+def f(t):
+    table = {"peaks": []}
+    other = dict(table)
+    other["peaks"].append(t.max().item())
+    return t * table["peaks"][0]
+out = f(x)
+## through a view of an array
+array = np.zeros(2)
+row = array.reshape(1, 2)
+np.add(row, x.max().item(), out=row)
+out = x * array[0]
+## through a table of callbacks
+seen = []
+def keep(k): seen.append(k)
+def fire(callbacks, k):
+    for callback in callbacks.values():
+        callback(k)
+fire({"keep": keep}, x.max().item())
+out = x * seen[0]
+## through a generator that is enumerated
+def peaks(t): yield t.max().item(), 1
+for i, (k, _) in enumerate(peaks(x)):
+    out = x * k
+## through a seed of torch's
+torch.manual_seed(int(x[0]))
+out = x + torch.rand(1)
+## through a seed of a generator's
+out = x + torch.rand(1, generator=torch.Generator().manual_seed(int(x[0])))
+## after a check
+k = x.max().item()
+assert k < 100
+--
+out = x * k
+## by a check that has another outcome
+level = x.sum().item()
+out = x * 2 if 0 < level else x
+## by sorting in place
+ks = [2.0, 1.0, 3.0]
+ks.sort(key=lambda k: (x[0] - k).abs().item())
+out = x * ks[0]
+## by using up an iterator
+ks = iter(range(9))
+for k in ks:
+    if k >= x[0]:
+        break
+out = x * next(ks)
+## by an error that is suppressed
+out = x * 3
+with contextlib.suppress(ValueError):
+    math.sqrt(x.sum().item())
+    out = x * 2
 ## by a branch that was not taken
 out = x * 2
 alias = out
@@ -438,6 +608,11 @@ out = x + torch.rand(1)
 """)
 
 
+@pytest.fixture(autouse=True)
+def files_go_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
 def eager(cells, x):
     variables = {"x": torch.tensor(x), "__name__": "__main__"}
     for cell in (PRELUDE, *cells):
@@ -460,7 +635,7 @@ def test_a_program_that_only_logs_is_never_refused(nb, cells):
 
 
 @pytest.mark.parametrize("cells", COMES_BACK)
-def test_a_number_that_comes_back_is_a_guard(nb, cells, tmp_path):
+def test_a_number_that_comes_back_is_a_guard(nb, cells):
     for graph in record(nb, cells):
         assert_close(graph.run({"x": RECORDED}, "out"), eager(cells, RECORDED))
         with pytest.raises(nbkit.Refusal, match=r"cannot follow In\["):
@@ -529,6 +704,58 @@ def test_a_check_in_a_helper_guards_what_follows_it():
     assert_close(graph(torch.full((2,), 2.0)), f(torch.full((2,), 2.0)))
     with pytest.raises(nbkit.Refusal, match=r"assert t\.min"):
         graph(-torch.ones(2))
+
+
+def test_a_check_on_a_number_is_saved_and_exported_as_that_check(mode, tmp_path):
+    def f(x):
+        if not math.isfinite(x.sum().item()) or x.max().item() > 100:
+            raise ValueError
+        return x + 1
+
+    graph = nbkit.trace(f, torch.ones(2), mode=mode)
+    assert "guard isfinite(%1) == True" in str(graph) and "guard gt(%2, 100) == False" in str(graph)
+    graph.save(tmp_path / "graph.nbkit")
+    for replay in (graph, nbkit.load(tmp_path / "graph.nbkit"), graph.to_fx()):
+        assert_close(replay(torch.zeros(2)), torch.ones(2))
+        for bad in (math.nan, 101.0):
+            with pytest.raises((nbkit.Refusal, RuntimeError), match="when recorded"):
+                replay(torch.full((2,), bad))
+
+
+def test_a_loop_over_rows_counts_them_though_it_uses_none(nb):
+    for graph in record(nb, ["out = x.sum()\nfor _ in x:\n    out = out * 2"]):
+        assert_close(graph.run({"x": FED}, "out"), torch.tensor(-16.0))
+        with pytest.raises(nbkit.Refusal, match="The length of `x` was 3"):
+            graph.run({"x": RESIZED}, "out")
+
+
+def test_a_pruned_graph_has_the_size_guard_of_its_own_pass_alone(nb):
+    _, pruned = record(nb, ["for _ in range(3):\n    out = x.view(x.size(0), 1)"])
+    assert [node.op for node in pruned.nodes] == ["input", "size", "view"]
+
+
+def test_a_call_of_a_model_with_a_cache_needs_no_earlier_call(nb):
+    transformers = pytest.importorskip("transformers")
+    nb["net"] = transformers.GPT2Model(transformers.GPT2Config(n_embd=4, n_head=1, n_layer=1)).eval()
+    nb("ids = torch.tensor([[1, 2]])\n%immediate_on --i-know")
+    nb("first = net(ids).last_hidden_state")
+    nb("second = net(ids).last_hidden_state")
+    first, second = ([node.op for node in nbkit.get_graph(name).nodes] for name in ("first", "second"))
+    assert sorted(first) == sorted(second)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("torch.save(x * 2, 'h.pt')", "h = torch.load('h.pt')"),
+        ("h = copy.copy(x * 2)", "pass"),
+        ("(h,) = next(iter(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x * 2), 3)))", "pass"),
+    ],
+)
+def test_a_copy_from_an_earlier_cell_refuses_a_feed_of_what_it_came_from(nb, first, second):
+    for graph in record(nb, [first, second, "out = h + x"]):
+        with pytest.raises(nbkit.Refusal, match="may have been made from `x`"):
+            graph.run({"x": FED}, "out")
 
 
 class Ramp(nn.Module):

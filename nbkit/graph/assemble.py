@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nbkit.graph import primitives
-from nbkit.graph.depend import dependencies, is_view
+from nbkit.graph.depend import dependencies
 from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Guard, Kind, Node, Value, input_node, lost_node
 from nbkit.graph.origin import Run, Site
-from nbkit.graph.past import change_mark, holding
+from nbkit.graph.past import holding, with_marks
 from nbkit.graph.program import Program, source_of, with_inputs
 from nbkit.graph.startup import find_state, made_by, split
 from nbkit.graph.trails import Needs, guards_for, sets_number, with_contents
@@ -47,7 +47,7 @@ def assemble(
                 f"The recording has nodes from {', '.join(known) or 'no cell'}."
             )
         main = _without_idle_guards([node for node in main if node.site.run.cell in cells], names, repeated)
-    main = _with_caught_failures(_with_new_gradients(_with_later_startup(nodes, main, state), first))
+    main = _with_caught_failures(_with_new_gradients(with_marks(nodes, main, state), first))
     made = {value for node in main for value in node.outputs}
     used = dict.fromkeys([*(value for node in main for value in node.inputs), *also])
     elsewhere = {value for node in nodes for value in node.outputs}
@@ -93,8 +93,7 @@ def without_replaced(
     # State made in graph mode does not exist until its old nodes have run.
     if waiting := [value for value in used if value.live is not None and value.live.pending]:
         kept += dependencies(split(nodes, state)[0], waiting)
-    survivors = set(kept)
-    return [node for node in nodes if node in survivors]
+    return with_marks(nodes, kept, state)
 
 
 def _without_unused(nodes: list[Node], wanted: set[Value]) -> list[Node]:
@@ -126,19 +125,6 @@ class _SinceUpdate(Needs):
         if node.kind is Kind.BACKWARD or (node.scope is None and node.op == "step"):
             self._updated.add(node.site.run)
         return super().wants(node) and node.site.run not in self._updated
-
-
-def _with_later_startup(nodes: Sequence[Node], main: list[Node], state: Collection[int]) -> list[Node]:
-    """Mark where the startup changes a weight that main has used by then. To a pruned graph, that is an update."""
-    in_main, used, found = set(main), {}, []
-    for node in nodes:
-        if node in in_main:
-            found.append(node)
-            if not (node.guard or is_view(node)):
-                used.update((value.memory, value) for value in node.inputs if value.memory in state)
-        elif touched := tuple(used.pop(memory) for memory in node.writes if memory in used):
-            found.append(change_mark(touched, node.site))
-    return found
 
 
 def _with_new_gradients(main: list[Node], startup: Sequence[Node]) -> list[Node]:

@@ -68,7 +68,7 @@ _ROLES = {
         element_size itemsize get_device names has_names"""
     ),
     Role.VALUE: words(
-        """item tolist numpy array bool_ int_ float_ complex_ index contains equal allclose is_nonzero
+        """item tolist numpy array bool_ int_ float_ complex_ index_ contains equal allclose is_nonzero
         _nested_tensor_from_mask_left_aligned"""
     ),
     Role.GRADIENT: words("grad"),
@@ -295,8 +295,8 @@ def _name(func: Any) -> tuple[str, bool]:
         attribute = getattr(func.__self__, "fget", func.__self__).__name__
         attribute = "grad" if attribute == "_grad" else attribute
         return (attribute, False) if name == "__get__" else (f"set_{attribute}", True)
-    if name in ("__bool__", "__int__", "__float__", "__complex__") or isinstance(func, type):
-        # Not the casts `t.bool()` and `t.float()`, nor the attribute `t.device`.
+    if name in ("__bool__", "__int__", "__float__", "__complex__", "__index__") or isinstance(func, type):
+        # Not the casts `t.bool()` and `t.float()`, the op `aten.index` or the attribute `t.device`.
         return f"{name.strip('_')}_", False
     if name == "grad":
         return "autograd.grad", False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
@@ -164,6 +164,23 @@ def changed_by(node: Node) -> Sequence[int]:
     """The memories that a node writes, or that it puts other tensors in the place of."""
     rebinds = node.func is primitives.set_attribute or node.op == "changed"
     return [value.memory for value in node.touches] if rebinds else node.writes
+
+
+def with_marks(nodes: Sequence[Node], kept: Iterable[Node], state: Collection[int]) -> list[Node]:
+    """The `kept` nodes, and a mark wherever another changes a weight that they have used by then.
+
+    That other one may be of the startup, or of a cell that has run again. To a pruned graph it is an update.
+    """
+    stays, found = set(kept), []
+    used: dict[int, Value] = {}
+    for node in nodes:
+        if node in stays:
+            found.append(node)
+            if not (node.guard or node.op == "changed" or is_view(node)):
+                used.update((value.memory, value) for value in node.inputs if value.memory in state)
+        elif used and (touched := tuple(used.pop(memory) for memory in changed_by(node) if memory in used)):
+            found.append(change_mark(touched, node.site))
+    return found
 
 
 def change_mark(state: tuple[Value, ...], site: Site) -> Node:

@@ -115,10 +115,11 @@ def replay(shell: InteractiveShell, args: Namespace) -> object:
     fetch = args.names[0] if len(args.names) == 1 else args.names or None
     results = graph.run(args.feed, fetch, trial=not args.update, assume=args.assume)
     recorded = reversed(workspaces.recording_of().nodes)
-    if args.update and args.step is None and not _trains(graph.nodes) and _trains(recorded):
+    # A pruned graph has no update, even where it has a backward pass.
+    if args.update and args.step is None and args.names and _trains(recorded):
         names = " ".join(args.names)
         print(
-            f"Nothing was trained: no backward pass or update leads to `{names}`. "
+            f"Nothing was trained: the graph of `{names}` leaves the updates out. "
             f"`%replay {names} --step --update` runs one training step."
         )
     return results

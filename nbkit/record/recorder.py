@@ -104,14 +104,14 @@ class Recorder(NodeBuilder, TorchFunctionMode):
 
     def enter(self) -> None:
         """Called each time the recorder starts to see ops: at the start of a cell, say."""
-        if mark := self.tracker.updates.enter(self.recording.stack.run):
+        if mark := self.tracker.updates.enter(self.recording.stack.run, self.tracker.written):
             self.recording.append(mark)
 
     def leave(self, for_good: bool) -> None:
         """Called each time it stops; `for_good` if the mode is changing."""
         self.reads.check_arrays()
         self.recording.watch.check()
-        self.tracker.updates.leave()
+        self.tracker.updates.leave(self.tracker.names.values())
         if for_good:
             catch_up(self.tracker.table.values(), self.tracker.written)
 

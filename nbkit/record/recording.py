@@ -212,8 +212,9 @@ class Recording:
         # A layer's reads of sizes and types are by far the most, and serve that layer alone.
         reads = (node for node in self.nodes if node.guard and node.site.run.replaced)
         nodes = self.followed() if any(node.scope is None or not node.quiet for node in reads) else self.nodes
-        kept = set(assemble.without_replaced(nodes, self._waiting(), self.tracker.names))
-        self.nodes[:] = [own for own, node in zip(self.nodes, nodes) if node in kept]
+        own = dict(zip(nodes, self.nodes))
+        kept = assemble.without_replaced(nodes, self._waiting(), self.tracker.names)
+        self.nodes[:] = [own.get(node, node) for node in kept]
         self._replaced = 0
         self.tracker.forget_dead()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from nbkit.graph.live import Tracked, has_no_value
 from nbkit.graph.node import Node, Shape, Value
 from nbkit.graph.origin import Run, Site
 from nbkit.graph.past import change_mark
+
+# How many bytes of a tensor are compared.
+_SAMPLE = 1024
 
 
 class Exposed:
@@ -77,25 +81,48 @@ class Earlier(NamedTuple):
 
 
 class Updates:
-    """Notices that weights changed while nothing was recorded, so that pruning does not reach back across that."""
+    """Notices what changed while nothing was recorded.
+
+    Pruning must not reach back across a change of weights, and no node makes what a changed result holds.
+    """
 
     def __init__(self) -> None:
-        self._versions: weakref.WeakKeyDictionary[Value, int | None] = weakref.WeakKeyDictionary()
+        self._state: weakref.WeakSet[Value] = weakref.WeakSet()
+        self._looks: list[tuple[weakref.ref[Value], object]] = []
 
     def watch(self, state: Value) -> None:
-        self._versions[state] = None
+        self._state.add(state)
 
-    def leave(self) -> None:
-        for value in list(self._versions):
-            self._versions[value] = _version(value)
+    def leave(self, variables: Iterable[Value]) -> None:
+        results = (value for value in variables if value.live is None and value.memory > 0)
+        values = sorted({*self._state, *results}, key=lambda value: value.memory)
+        self._looks = [(weakref.ref(value), look) for value in values if (look := _look(value))]
 
-    def enter(self, run: Run) -> Node | None:
-        """A node that marks the change, if there was one."""
-        seen = list(self._versions.items())
-        changed = tuple(
-            value for value, old in seen if old is not None and _version(value) not in (old, None)
+    def enter(self, run: Run, written: set[int]) -> Node | None:
+        """A node that marks a change of state, if there was one."""
+        looks, self._looks = self._looks, []
+        changed = [value for ref, old in looks if (value := ref()) and _look(value) not in (old, None)]
+        for value in changed:
+            if value.live is None:
+                # No tensor has this version, so its next use makes it an input.
+                value.tracked.version = -1
+                written.discard(value.memory)
+        state = tuple(value for value in changed if value.live is not None)
+        return change_mark(state, Site((), run)) if state else None
+
+
+def _look(value: Value) -> tuple[int | None, bytes] | None:
+    """Torch does not count a write through `.data` or numpy, so some of the contents go with its count."""
+    tensor = value.live.get() if value.live and value.live.slot else value.tracked.ref()
+    if not isinstance(tensor, torch.Tensor) or has_no_value(tensor):
+        return None
+    with compat.without_overrides():
+        plain = (
+            type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and compat.is_dense(tensor)
         )
-        return change_mark(changed, Site((), run)) if changed else None
+        if not plain or compat.is_transformed(tensor) or not (storage := tensor.untyped_storage()).data_ptr():
+            return compat.version(tensor), b""
+        return compat.version(tensor), ctypes.string_at(storage.data_ptr(), min(storage.nbytes(), _SAMPLE))
 
 
 def _version(value: Value) -> int | None:
