@@ -223,12 +223,83 @@ def test_a_number_that_varied_is_said_once(nb):
         (LOOP + "    opt.param_groups[0]['lr'] = 0.1 / (i + 2)", "varied"),
         (LOOP + "    if i == 1:\n        net[0].bias.data.zero_()", "bias.data.zero_"),
         ("for _ in range(2):\n    " + LOOP.replace("\n", "\n    ") + "schedule.step()", "schedule.step"),
+        (
+            LOOP.replace("    scores =", "    if i == 2:\n        x = x.flip(1)\n    scores ="),
+            r"(?s)not all do.*x.flip",
+        ),
+        (LOOP.replace("net(x)", "net([x, x.flip(1)][i % 2])"), "not all do the same"),
+        ("net.append(nn.BatchNorm1d(3))\n" + LOOP + "    if i == 1:\n        net(x + 1)", r"net\(x \+ 1\)"),
+        (
+            "for _ in range(2):\n    last = torch.zeros(3)\n    "
+            + LOOP.replace("net(x)", "net(x) + last; last = scores[0].detach()").replace("\n", "\n    "),
+            "started this value afresh",
+        ),
+        (LOOP.replace("opt.step()", "if i == 2: opt.step()"), "stopped in the middle"),
     ],
 )
 def test_what_the_step_does_not_repeat_is_said(nb, loop, words):
     record(nb, loop, "schedule = torch.optim.lr_scheduler.StepLR(opt, 1)")
     with pytest.warns(UserWarning, match=words):
         nbkit.get_graph(step=-1)
+
+
+def test_a_carried_value_is_that_of_the_last_pass_even_if_no_update_followed(nb):
+    loop = LOOP.replace("scores = net(x)", "mean = 0.5 * mean + x.mean(0)\n    scores = net(x - mean)")
+    record(nb, loop.replace("opt.step()", "if i % 2: opt.step()"), "mean = torch.zeros(4); del batches[3]")
+    (x, y), start = nb["batches"][0], nb["mean"].clone()
+    with pytest.warns(UserWarning, match="stopped in the middle"):
+        nbkit.get_graph(step=-1).fit([(x, y)] * 2)
+    assert_close(nb["mean"], start / 4 + 1.5 * x.mean(0))
+
+
+def test_a_last_batch_that_took_its_own_branch_does_not_stand_for_the_others(nb):
+    loop = LOOP.replace("net(x)", "torch.stack([net(row) for row in x])")
+    record(nb, loop, "batches.append((torch.randn(3, 4), torch.randint(3, (3,))))")
+    losses, _ = eager(nb, nb["batches"][:4])
+    with pytest.warns(UserWarning, match="not all do the same"):
+        assert_close(nbkit.get_graph(step=-1).fit(nb["batches"][:4], fetch="loss"), losses)
+
+
+def test_fields_that_could_be_mixed_up_are_taken_by_name_alone(nb):
+    loop = "for i in range(0, 8, 2):\n    (Y[i : i + 2] - net[:2](X[i : i + 2])[:, :4]).sum().backward(); opt.step()"
+    record(nb, loop, "X, Y = torch.randn(8, 4), torch.randn(8, 4)")
+    with pytest.raises(nbkit.Refusal, match="Give each batch as a dict"):
+        nbkit.get_graph(step=-1).fit([(nb["X"], nb["Y"])])
+
+
+@pytest.mark.parametrize("batch", ["(x, y)", "{'a': x, 'b': y}"])
+def test_one_tensor_in_two_places_of_the_recorded_batch_cannot_become_two(nb, batch):
+    keys = (0, 1) if batch[0] == "(" else "ab"
+    loop = "for b in batches:\n    F.mse_loss(net(b[{!r}]), b[{!r}][:, :3]).backward(); opt.step()".format(
+        *keys
+    )
+    record(nb, loop, f"pack = lambda x, y: {batch}\nbatches = [pack(x, x) for x, _ in batches]")
+    step, x = nbkit.get_graph(step=-1), torch.randn(8, 4)
+    step.fit([nb["pack"](x, x.clone())])
+    with pytest.raises(nbkit.Refusal, match="one tensor in both places"):
+        step.fit([nb["pack"](x, x + 1)])
+
+
+def test_a_step_for_several_sizes_follows_their_rule_if_assumed_and_exports(nb):
+    loop = LOOP.replace("net(x)", "net(x.view(2 * len(x), 2).view(len(x), 4))")
+    record(nb, loop, "batches.append((torch.randn(3, 4), torch.randint(3, (3,))))")
+    step, (x, y) = nbkit.get_graph(step=-1), nb["batches"][0]
+    assert_close(step.prune("scores").to_fx()(x[:3]), nb["net"](x[:3]))
+    with pytest.raises(nbkit.Refusal, match="dynamic"):
+        step.fit([(x[:5], y[:5])])
+    losses, _ = eager(nb, [(x[:5], y[:5])])
+    with pytest.warns(UserWarning, match="went past"):
+        assert_close(step.fit([(x[:5], y[:5])], fetch="loss", assume=True), losses)
+
+
+def test_fit_says_what_a_newcomer_got_wrong(nb):
+    record(nb)
+    step = nbkit.get_graph(step=-1)
+    with pytest.raises(nbkit.Refusal, match=r"For one, write `fit\(\[\(x, y\)\]\)`"):
+        step.fit(nb["batches"][0])
+    with pytest.raises(nbkit.Refusal) as caught:
+        step.fit(nb["batches"], fetch="los")
+    assert "leaves logging out" not in str(caught.value)
 
 
 def test_batches_that_are_left_over_are_said(nb):

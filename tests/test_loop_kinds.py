@@ -247,6 +247,57 @@ KINDS = {
             opt.step()
         """,
     ),
+    "accumulation of the losses": (
+        SIX,
+        """
+        total = 0
+        for i, (x, y) in enumerate(batches):
+            total = total + F.cross_entropy(net(x), y)
+            if i % 2:
+                update(total)
+                total = 0
+        """,
+    ),
+    "accumulation with an update after each epoch": (
+        "batches = [data(8) for _ in range(5)]",
+        """
+        for i, (x, y) in enumerate(batches):
+            F.cross_entropy(net(x), y).backward()
+            if i % 2:
+                opt.step()
+                opt.zero_grad()
+        opt.step()
+        opt.zero_grad()
+        """,
+    ),
+    "a batch that is stacked from arrays": (
+        """
+def draw():
+    at = torch.randint(27, (8,)).tolist()
+    return tuple(torch.stack([torch.from_numpy(np.array(part[i])) for i in at]) for part in arrays)
+arrays = X.numpy(), Y.numpy()
+""",
+        "for _ in range(4):\n    x, y = draw()\n    update(F.cross_entropy(net(x), y))",
+        "(draw() for _ in range(4))",
+    ),
+    "a range over the rows": (
+        "",
+        "for x, y in batches:\n    update(-net(x).log_softmax(1)[range(len(y)), y].mean())",
+    ),
+    "a running mean that nothing uses": (
+        "mean = torch.zeros(4)\nstate = lambda: mean",
+        "for x, y in batches:\n    mean += 0.1 * (x.mean(0) - mean)\n    update(F.cross_entropy(net(x), y))",
+    ),
+    "a scaler with a fused optimizer": (
+        "opt, scaler = torch.optim.AdamW(net.parameters(), fused=True), torch.amp.GradScaler('cpu')",
+        """
+        for x, y in batches:
+            opt.zero_grad()
+            scaler.scale(F.cross_entropy(net(x), y)).backward()
+            scaler.step(opt)
+            scaler.update()
+        """,
+    ),
     "several updates on one batch": (
         "",
         "for x, y in batches:\n    for _ in range(2):\n        update(F.cross_entropy(net(x), y))",

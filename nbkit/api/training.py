@@ -66,7 +66,8 @@ def _reaching(program: Program, names: Sequence[str]) -> tuple[Program, list[Val
         try:
             program.locate(name)
         except Refusal as refusal:
-            if name.isidentifier() and not any(value.name == name for value in program.producer):
+            recorded = workspaces.recording_of().nodes
+            if any(n.name == name for n in recorded) and not any(v.name == name for v in program.producer):
                 hint = f"A step leaves logging out, unless it is asked for: `get_graph({name!r}, step=-1)`."
                 refusal.args = (f"{refusal}\n{hint}",)
             raise

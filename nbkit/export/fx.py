@@ -18,6 +18,7 @@ from nbkit.export.names import Names, one_line
 from nbkit.export.outline import Call, Held, Outline, Step, values_of
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Ambient, Node, Value
+from nbkit.graph.passes import at_recorded_size
 from nbkit.graph.program import Program
 from nbkit.graph.structure import leaves
 from nbkit.store import allowed, portable
@@ -39,7 +40,7 @@ def to_fx(program: Program) -> fx.GraphModule:
     >>> [node.name for node in module.graph.nodes]
     ['x', 'mul', 'output', 'output_1']
     """
-    outline = Outline(program, "to_fx")
+    outline = Outline(at_recorded_size(program), "to_fx")
     builder = _Builder(outline.arguments)
     for step in outline.steps:
         with portable.at(step.node, "to_fx"):

@@ -17,6 +17,7 @@ from nbkit.export.names import Names, one_line
 from nbkit.export.outline import Call, Held, Outline, Step, values_of
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Ambient, Node, Value, type_text
+from nbkit.graph.passes import at_recorded_size
 from nbkit.graph.program import Program
 from nbkit.store import portable
 
@@ -58,7 +59,7 @@ def to_python(program: Program) -> Source:
             output = (x * 2).relu()
             return output
     """
-    return _Writer(Outline(program, "to_python")).source()
+    return _Writer(Outline(at_recorded_size(program), "to_python")).source()
 
 
 @dataclass

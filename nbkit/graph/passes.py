@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkit.graph import primitives, step
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Kind, Node, Value, input_node, values_in
 from nbkit.graph.ops import Family, Role, arguments, facts, is_a
@@ -40,6 +41,22 @@ def fold_constants(program: Program, compute: Callable[[Program, Sequence[Value]
     for node in program.nodes:
         nodes += [sources[value] for value in node.outputs if value in sources] if node in gone else [node]
     return program.keeping(nodes)
+
+
+def at_recorded_size(program: Program) -> Program:
+    """A step that takes each size of batch that its loop had, as one that takes only the size of its own."""
+    numbers = {node.result: node.args[0][0] for node in program.nodes if node.func is step.in_case}
+
+    def fixed(node: Node) -> Node:
+        if node.func is step.sizes_in_case:
+            return node.copy(func=primitives.sizes, args=node.args[:2])
+        if numbers.keys().isdisjoint(node.inputs):
+            return node
+        args, kwargs = replace((node.args, node.kwargs), Value, lambda value: numbers.get(value, value))
+        return node.copy(args=args, kwargs=kwargs)
+
+    nodes = [fixed(node) for node in program.nodes if node.func not in (step.size_case, step.in_case)]
+    return program if len(nodes) == len(program.nodes) else program.keeping(nodes)
 
 
 def merge_repeats(program: Program) -> Program:

@@ -99,8 +99,9 @@ def get_attribute(module: torch.nn.Module, name: str) -> Any:
 
 
 def table_of(module: torch.nn.Module, name: str) -> dict[str, Any]:
-    tables = (compat.parameters_of(module), compat.buffers_of(module))
-    return next((table for table in tables if name in table), module.__dict__)
+    if name in (parameters := compat.parameters_of(module)):
+        return parameters
+    return buffers if name in (buffers := compat.buffers_of(module)) else module.__dict__
 
 
 def set_attribute(module: torch.nn.Module, name: str, value: Any) -> None:

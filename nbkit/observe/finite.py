@@ -19,7 +19,10 @@ def all_finite(tensors: Iterable[object]) -> bool:
     """Whether no tensor among these has a NaN or an infinity. Each device is waited for once."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
-        if isinstance(tensor, torch.Tensor) and tensor.dtype in CAN_BE_NAN and has_elements(tensor):
+        if not (isinstance(tensor, torch.Tensor) and tensor.dtype in CAN_BE_NAN and has_elements(tensor)):
+            continue
+        # The CPU need not be waited for, so its tensors are cleared one by one, which is quicker.
+        if not (tensor.is_cpu and is_finite(probe(tensor) if tensor.dim() else tensor)):
             by_device.setdefault(tensor.device, []).append(tensor)
     for group in by_device.values():
         total = probe(group[0]) if len(group) == 1 else torch.stack([*map(probe, group)]).sum()

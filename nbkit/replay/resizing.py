@@ -66,19 +66,13 @@ def _follows_rules(nodes: Sequence[Node], fed: Mapping[Value, torch.Tensor]) -> 
     if which is None or any(node.func is in_case and node.args[2] is None for node in nodes):
         return False
     values, dims, cases = which.args
-    if not all(value in fed for value in values) or isinstance(
-        size_case([fed[v] for v in values], dims, cases), int
-    ):
+    if not all(value in fed for value in values):
         return False
-    varied = set(zip(values, dims))
-    return all(
-        tensor.dim() == len(value.shape)
-        and all(
-            then == now or (value, dim) in varied
-            for dim, (then, now) in enumerate(zip(value.shape, tensor.shape))
-        )
-        for value, tensor in fed.items()
-    )
+    sizes = size_case([fed[value] for value in values], dims, cases)
+    if isinstance(sizes, int) or any(tensor.dim() != len(value.shape) for value, tensor in fed.items()):
+        return False
+    changes = {pair for value, tensor in fed.items() for pair in zip(value.shape, tensor.shape)}
+    return all(then == now for then, now in changes.difference(zip(cases[0], sizes)))
 
 
 def _as_written(value: Value, nodes: Sequence[Node]) -> tuple[str, Frame] | None:

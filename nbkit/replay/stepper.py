@@ -31,6 +31,13 @@ class _Place(NamedTuple):
     path: Path
 
 
+class _Bound(NamedTuple):
+    sentinel: Sentinel
+    places: list[_Place]
+    # Pairs of places at which the recorded batch had one and the same tensor.
+    shared: list[tuple[_Place, _Place]]
+
+
 class Stepper:
     """Runs any program on batches: a step of a loop, a graph with placeholders, or either one loaded.
 
@@ -59,13 +66,15 @@ class Stepper:
         self._every = [Field(program.own(f.value), f.path, f.batch, f.drawn) for f in self.step.fields]
         # A pruned step may not use them all.
         self._fields = [field for field in self._every if field.value in program.producer]
-        self._bound: dict[Hashable, tuple[Sentinel, list[_Place]]] = {}
+        self._bound: dict[Hashable, _Bound] = {}
 
     def run(self, batches: Sequence[object], *observers: Observer) -> Results:
         """One step. With fewer than `size` batches it does what `can_finish` says, and fetches nothing."""
         batches = [uncounted(batch) for batch in batches]
         key = tuple(map(_layout, batches))
-        sentinel, places = self._bound.get(key) or self._bind(key, batches)
+        sentinel, places, shared = self._bound.get(key) or self._bind(key, batches)
+        for first, second in shared:
+            _check_same(first, second, batches[first.batch])
         results = sentinel.run(
             [_tensor(place, batches[place.batch]) for place in places], *self._always, *observers
         )
@@ -76,19 +85,20 @@ class Stepper:
         """Whether the passes of so few batches can run: followed by the update, if the step `flushes`."""
         return self._shortened(count) is not None
 
-    def _bind(self, key: Hashable, batches: Sequence[object]) -> tuple[Sentinel, list[_Place]]:
+    def _bind(self, key: Hashable, batches: Sequence[object]) -> _Bound:
         places = [place for number, batch in enumerate(batches) for place in self._places(number, batch)]
         program, fetched = self.program, self.fetched
         if len(batches) < self.size:
             program, fetched = self._shortened(len(batches)) or program, ()
-        places = [place for place in places if place.value in program.producer]
-        fed = [place.value for place in places]
+        first = {place.value: place for place in reversed(places) if place.value in program.producer}
+        shared = [(first[p.value], p) for p in places if first.get(p.value, p) is not p]
+        fed = list(first)
         executable = prepared(program, fed, fetched, self._kind)
         used = {value for node in executable.nodes for value in node.inputs}
         missing = [f for f in self._fields if not f.drawn and f.value in used and f.value not in fed]
         if missing:
             raise Refusal(self._lacks(missing, batches[min(missing[0].batch, len(batches) - 1)]))
-        self._bound[key] = Sentinel(executable), places
+        self._bound[key] = _Bound(Sentinel(executable), list(first.values()), shared)
         return self._bound[key]
 
     def _places(self, number: int, batch: object) -> list[_Place]:
@@ -117,11 +127,13 @@ class Stepper:
 
     def _by_name(self, number: int, batch: Mapping[object, object], fields: Sequence[Field]) -> list[_Place]:
         found: dict[Value, Path] = {}
+        again = []
         for field in fields:
             if field.path and isinstance(field.path[0], str) and _has(batch, field.path):
-                found[field.value] = field.path
+                if found.setdefault(field.value, field.path) != field.path:
+                    again.append((field.value, field.path))
             elif field.value.name is not None and field.value.name in batch:
-                found[field.value] = (field.value.name,)
+                found.setdefault(field.value, (field.value.name,))
         taken = {path[0] for path in found.values()}
         for name, value in self._other_names.items() if self.size == 1 else ():
             if name in batch and name not in taken:
@@ -133,7 +145,7 @@ class Stepper:
             not found or any(f.value not in found and f.value.shape[:1] in rows for f in fields if f.drawn)
         ):
             raise Refusal(self._lacks(fields, batch))
-        return [_Place(value, number, path) for value, path in found.items()]
+        return [_Place(value, number, path) for value, path in (*found.items(), *again)]
 
     @property
     def _other_names(self) -> dict[str, Value]:
@@ -164,6 +176,8 @@ class Stepper:
             advice = (
                 f"Python made that anew in each pass, which a replay cannot: make it with torch.\n{advice}"
             )
+        elif isinstance(batch, (torch.Tensor, np.ndarray)) and len(self._fields) > self.size:
+            advice = "`fit` takes many batches, such as a `DataLoader`. For one, write `fit([(x, y)])`."
         elif type(batch) is int:
             advice = f"Python chose that in each pass, and a step can only draw what torch draws.\n{advice}"
         return "\n".join(
@@ -213,6 +227,15 @@ def _advice(fields: Sequence[Field]) -> str:
         if keys
         else "Name it with `nbkit.feed`, and record again."
     )
+
+
+def _check_same(first: _Place, second: _Place, batch: object) -> None:
+    if not torch.equal(_tensor(first, batch), _tensor(second, batch)):
+        a, b = ("batch" + "".join(f"[{key!r}]" for key in place.path) for place in (first, second))
+        raise Refusal(
+            f"`{a}` and `{b}` differ, but the recorded batches had one tensor in both places, so the step "
+            "cannot tell their uses apart.\nRecord the loop again with two tensors: `.clone()` one of them."
+        )
 
 
 def _layout(batch: object) -> Hashable:

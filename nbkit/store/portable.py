@@ -14,6 +14,7 @@ from nbkit import compat
 from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.program import Program
+from nbkit.graph.step import resume
 from nbkit.replay.initialise import start_waiting
 from nbkit.store import allowed
 
@@ -51,6 +52,10 @@ def function_name(node: Node, func: Any) -> str:
     # A library may have swapped one of torch's initialisers, whose own code then passes on the substitute.
     if node.stack and node.stack[-1].file == torch.nn.init.__file__ and node.stack[-1].function == node.op:
         func = getattr(torch.nn.init, node.op)
+    if func is resume:
+        raise NotPortable(
+            f"the step carries `{node.inputs[0].name or 'its result'}` from run to run. `save` can keep that"
+        )
     if (name := allowed.name_of(func)) is None:
         raise NotPortable(f"`{node.op}` is not among the torch functions that nbkit knows to be plain ops")
     return name

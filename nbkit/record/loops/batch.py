@@ -35,6 +35,8 @@ class Batches:
         self._noted = [batch for node in comparison.step.backward for batch in handed.of(node)]
         # What each field is called, where that is not its value's name.
         self.names: dict[Value, str] = {}
+        # For a tensor that one batch had in several places, as `(x, x)` has: the first, with each other one.
+        self._twice: dict[Value, set[tuple[Path, Path]]] = defaultdict(set)
         self._handed = self._from_loaders()
         self._sliced = self._slices()
         # The step begins at these, whichever nodes made them.
@@ -48,6 +50,11 @@ class Batches:
         """The fields among the inputs of the kept nodes, and whether their paths are only their order."""
         inputs = [value for value in inputs if not self._is_state(value)]
         handed = [self._handed[value] for value in inputs if value in self._handed]
+        handed += [
+            Field(field.value, (*(field.path or ())[: -len(first)], *path), field.batch)
+            for field in handed
+            for first, path in self._twice.get(field.value, ())
+        ]
         others = [v for v in inputs if v not in self._handed and (v in self._sliced or self._differs(v))]
         order = {value: position for position, value in enumerate(self.program.producer) if value in others}
         others.sort(key=order.__getitem__)
@@ -112,6 +119,8 @@ class Batches:
                 (found[v][:2] for _, v in pairs if v in found and found[v][0] == batch.source), None
             )
             for item, value in new:
+                if value in found:
+                    self._twice[value].add((found[value][2], item.path))
                 found.setdefault(value, (*(earlier or (batch.source, counts[batch.source])), item.path))
                 if value.name is None and value not in self.names:
                     self.names[value] = self._name_for(value, item.path)

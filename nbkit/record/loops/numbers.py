@@ -126,25 +126,20 @@ class Numbers:
         return node.copy(args=args, kwargs=kwargs)
 
     @cached_property
-    def _dims(self) -> list[tuple[int, int]]:
-        """The sizes that differ between the cases: each is a field of the batch and a dimension."""
+    def _dims(self) -> dict[tuple[int, int], Sizes]:
+        """The sizes that tell the cases apart, each a field and a dimension, with what it is in each case."""
         cases = [shapes for shapes in self.cases if shapes is not None]
-        return [
-            (i, dim)
-            for i, shape in enumerate(cases[0])
-            for dim in range(len(shape))
-            if len({shapes[i][dim : dim + 1] for shapes in cases}) > 1
-        ]
+        found: dict[Sizes, tuple[int, int]] = {}
+        for i, shape in enumerate(cases[0]):
+            for dim in range(len(shape)):
+                sizes = (dict(enumerate(shapes[i])).get(dim) for shapes in cases)
+                # Labels mostly tell nothing more than their inputs, and a pruned step need not wait for them.
+                found.setdefault(tuple(size if isinstance(size, int) else None for size in sizes), (i, dim))
+        return {at: column for column, at in found.items() if len(set(column)) > 1}
 
     @cached_property
     def _sizes(self) -> tuple[Sizes, ...]:
-        def size(shapes: Shapes, i: int, dim: int) -> int | None:
-            found = dict(enumerate(shapes[i])).get(dim)
-            return found if isinstance(found, int) else None
-
-        return tuple(
-            tuple(size(shapes, *at) for at in self._dims) for shapes in self.cases if shapes is not None
-        )
+        return tuple(zip(*self._dims.values()))
 
     def _which(self, site: Site) -> Value:
         if self._case is None:
@@ -178,8 +173,7 @@ def _rule(numbers: tuple[object, ...], cases: tuple[Sizes, ...]) -> Rule | None:
     ((8, (0,), 0), (1, (0,), -1), None)
     """
     whole = [number for number in numbers if type(number) is int]
-    columns = list(zip(*cases))
-    usable = [columns.index(column) for column in dict.fromkeys(columns) if None not in column]
+    usable = [i for i, column in enumerate(zip(*cases)) if None not in column]
     products = [at for count in (1, 2, 3) for at in itertools.combinations_with_replacement(usable, count)]
     for shifted, at in itertools.product((False, True), products) if len(whole) == len(numbers) else ():
         sizes = [math.prod(case[i] or 0 for i in at) for case in cases]
