@@ -2,7 +2,7 @@
 
 python docs/make_pictures.py [NAME ...]
 
-The explorer's screenshot needs Chromium on PATH.
+The explorer's screenshots need Chromium on PATH.
 """
 
 import re
@@ -76,11 +76,23 @@ summary = h.mean(0)"""
 TRAINING = """\
 model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
 opt = torch.optim.Adam(model.parameters())
-x, y = nbkit.feed("x", torch.randn(16, 64)), nbkit.feed("y", torch.randint(10, (16,)))
-loss = F.cross_entropy(model(x), y)
-opt.zero_grad()
+batches = [(torch.randn(64, 64), torch.randint(10, (64,))) for _ in range(3)]
+for x, y in batches:
+    loss = F.cross_entropy(model(x), y)
+    opt.zero_grad()
+    loss.backward()
+    opt.step()"""
+
+FORK = """\
+a = torch.tensor(2.0, requires_grad=True)
+b = a * 3
+c = a.square()
+loss = b * c
 loss.backward()
-opt.step()"""
+a.grad = None"""
+
+# A cell with an id replaces the earlier one with that id, as an edited cell does.
+EDITED = ["a = torch.tensor(1.0)", ("b = a * 2", "b"), "c = b + 1", ("b = a * 3", "b")]
 
 ATTENTION = """\
 def attend(query, keys, values):
@@ -98,32 +110,35 @@ p = torch.tensor([0.0, 0.5, 0.5])
 log_p = p.log()
 entropy = -(p * log_p).sum()"""
 
-# Each picture: its cells, the names to draw, and options. A cell may fail.
+# Each picture: its cells, what follows `%graph`. A cell may fail.
 PICTURES = {
-    "expression": ([EXPRESSION], "", {}),
-    "cnn": ([CNN], "logits", {}),
-    "resnet50": ([RESNET], "logits", {}),
-    "gpt2": ([GPT2], "logits", {}),
-    "rnn": ([RNN.format(100)], "summary", {}),
-    "training": ([TRAINING], "", {"backward": True}),
-    "failure": ([ATTENTION.format(5)], "", {"direction": "right"}),
-    "nan": ([ENTROPY], "", {}),
+    "expression": ([EXPRESSION], ""),
+    "cnn": ([CNN], "logits"),
+    "resnet50": ([RESNET], "logits"),
+    "gpt2": ([GPT2], "logits"),
+    "slide": ([GPT2], "model.transformer.h.0 --no-plumbing --page 500x720"),
+    "rnn": ([RNN.format(100)], "summary"),
+    "training": ([TRAINING], "--step --backward"),
+    "memory": ([TRAINING], "--step --color memory"),
+    "failure": ([ATTENTION.format(5)], "--direction right"),
+    "nan": ([ENTROPY], ""),
+    "outdated": (EDITED, ""),
 }
 # Timed, but not kept.
-TIMED = {"loop_5000": ([RNN.format(1000)], "", {}), "loop_50000": ([RNN.format(10000)], "", {})}
+TIMED = {"loop_5000": ([RNN.format(1000)], ""), "loop_50000": ([RNN.format(10000)], "")}
 
 
-def draw(name, cells, targets, options, folder):
+def draw(name, cells, line, folder):
     shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
     with capture_output():
         for cell in (SETUP, *cells):
-            shell.run_cell(cell, store_history=True)
-    graph = shell.run_line_magic("graph", targets)
+            source, cell_id = (cell, None) if isinstance(cell, str) else cell
+            shell.run_cell(source, store_history=True, cell_id=cell_id)
     file = folder / f"{name}.svg"
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        graph.draw(file, **options)
+        graph = shell.run_line_magic("graph", f'{line} -o "{file}"')
         times.append(time.perf_counter() - start)
     width, height = re.search(r'width="(\d+)" height="(\d+)"', file.read_text()).groups()
     size = f"{width} × {height} px, {file.stat().st_size / 1000:.0f} KB"
@@ -145,6 +160,13 @@ def screenshot_explorer(folder):
         page.locator(".nbkit-canvas .node", has_text="weights = softmax").click()
         page.get_by_label("Heat map").first.wait_for()
         page.locator(".nbkit-viewer").screenshot(path=IMAGES / "explorer.png")
+
+        page = lab.open("chain", [SETUP, FORK, "%explore loss"], size=(1100, 1000))
+        lab.run_all(page)
+        page.get_by_role("slider").press("End")
+        page.locator(".nbkit-details", has_text="+ by").wait_for()
+        page.get_by_role("slider").blur()
+        page.locator(".nbkit-viewer").screenshot(path=IMAGES / "chain.png")
 
 
 if __name__ == "__main__":

@@ -243,7 +243,7 @@ def test_the_still_picture_shows_the_feed(loop, monkeypatch):
     monkeypatch.setattr("nbkit.notebook.explorer.widget.display", lambda bundle, raw: shown.append(bundle))
     loop("%explore x=x / 2")
     still = shown[-1]["text/html"]
-    assert "a trial with another `x`" in still
+    assert "a trial with another x" in still
     assert b">51<" in base64.b64decode(re.search(r'base64,([^"]+)', still)[1])
 
 

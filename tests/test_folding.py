@@ -10,6 +10,8 @@ from picture import Picture
 from torch import nn
 
 import nbkit
+from nbkit.parallel.averaging import averaged
+from nbkit.parallel.collectives import Workers
 
 
 class Norm(nn.Module):
@@ -183,7 +185,8 @@ for layer in (Scale(), Squash(), Scale()):
 
 
 def test_batch_norm_shows_its_parameters():
-    graph = nbkit.trace(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(3, 8))
+    features = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.ReLU())
+    graph = nbkit.trace(nn.Sequential(features, nn.Linear(4, 2)), torch.randn(3, 8))
     tails = {tail for tail, head, _ in Picture(graph, parameters=True).arrows if "BatchNorm1d" in head}
     assert {"weight parameter", "bias parameter", "running_mean buffer"} < {
         t.rpartition(".")[2] for t in tails
@@ -216,7 +219,7 @@ def gpt2():
 
 def test_gpt2_traced_through_a_lambda_fits_a_page(gpt2):
     picture = Picture(nbkit.trace(lambda ids: gpt2(ids).logits, torch.ones(1, 4).long()))
-    assert picture.size[1] <= 1200 and "h.0–2 GPT2Block ×3" in picture.frames
+    assert picture.size[1] <= 1200 and {"h.0–2 GPT2Block ×3", "attn GPT2Attention"} < set(picture.frames)
 
 
 def test_generate_is_drawn_as_a_loop_around_the_model(nb, gpt2):
@@ -247,3 +250,82 @@ trainer.fit(model, loader)""")
     picture = Picture(nb("%graph --step"))
     assert picture.frames == ["training_step()"] and len(picture.boxes) <= 8
     assert {"model.fc Linear", "clip_grad_norm_()", "SGD.step()"} < set(picture.titles)
+
+
+def test_a_loop_that_logs_now_and_then_is_one_frame(nb):
+    nb("""model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+opt = torch.optim.SGD(model.parameters(), 0.1)
+def prepare():
+    return torch.rand(9, 4).mul(2).sub(1)
+%immediate_on
+x = prepare()
+for i in range(7):
+    loss = model(x).square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    if i % 3 == 0:
+        spread = x.std().log()""")
+    picture = Picture(nb("%graph"))
+    assert picture.frames == ["loop ×7 In[2], line 7 · pass 6", "model Sequential"]
+    assert ["only in other passes", "6 ops, from In[2], line 13"] in picture.boxes
+    assert "prepare()" in picture.titles
+    explorer = nb("%explore")
+    explorer._act("activate", re.search(r'id="(n\d+)"(?:(?!</g>).)*only in other', explorer.picture)[1])
+    assert "pass 1<" in explorer.picture and "<h4>std(x)" in explorer.scene["details"]
+    explorer._act("search", "square")
+    explorer._act("turn", 1)
+    assert "pass 2<" in explorer.picture and "<h4>square" in explorer.scene["details"]
+
+
+def test_a_step_by_hand_has_a_box_for_each_chore_and_shows_what_it_carries(nb):
+    nb("""U, V = parameters = [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+h = torch.zeros(2, 4)
+%immediate_on
+for x in torch.randn(4, 2, 4):
+    h = (x @ U + h.detach() @ V).tanh()
+    loss = h.mean()
+    for p in parameters:
+        p.grad = None
+    loss.backward()
+    for p in parameters:
+        p.data += -0.1 * p.grad  # downhill""")
+    picture = Picture(nb("%graph --step"))
+    assert picture.frames == []
+    assert {arrow for arrow in picture.arrows if "×2" in str(arrow) or arrow[2] == "carried"} == {
+        ("p.grad = None ×2", "loss.backward()", "gradient"),
+        ("loss.backward()", "p.data += -0.1 * p.grad ×2", "gradient"),
+        ("h = tanh", "h from the step before", "carried"),
+    }
+
+
+def test_averaging_stands_between_the_backward_pass_and_the_update(trained):
+    step = nbkit.get_graph(step=-1)
+    arrows = Picture(nbkit.Graph(averaged(step._program, Workers()), step._trace)).arrows
+    assert {arrow for arrow in arrows if "all_reduce" in str(arrow)} == {
+        ("loss.backward()", "all_reduce: 27 gradients", "gradient"),
+        ("all_reduce: 27 gradients", "SGD.step()", "gradient"),
+    }
+
+
+def test_an_address_means_one_call_and_the_option_means_all(nb):
+    nb("layer = nn.Linear(9, 9)\n%immediate_on\ny = layer(layer(torch.ones(9)).relu())")
+    assert Picture(nb("%graph layer")).titles.count("layer Linear") == 1
+    assert Picture(nb("%graph --module layer")).titles.count("layer Linear") == 2
+
+
+def test_the_gradients_path_goes_through_plumbing():
+    graph = nbkit.trace(nn.Sequential(nn.Linear(9, 9), nn.Flatten(0), nn.Tanh()), torch.zeros(1, 9))
+    assert graph.to_dot(plumbing=False, backward=True).source.count("dir=both") == 1
+
+
+def test_a_result_that_was_overwritten_through_a_view_says_so(nb):
+    nb(
+        "%immediate_on\ndoubled = torch.ones(2) * 2\nfirst = doubled[:1]\nfirst.zero_()\ntotal = doubled.sum()"
+    )
+    assert Picture(nb("%graph total")).boxes[1][1] in ("now [0, 2]", "[2, 2]")
+
+
+def test_a_call_keeps_its_dim_and_loses_its_defaults():
+    graph = nbkit.trace(lambda many_images: many_images.sum(dim=1, keepdim=True).norm(), torch.ones(9, 9))
+    assert Picture(graph).titles[1:] == ["sum(many_images, dim=1)", "output = norm(…)"]

@@ -32,6 +32,7 @@ class Drawing:
         self.failed: Node | None = None
         # The program that addresses are given for: what is typed in a notebook goes to the whole recording.
         self.whole = self.program
+        self.one_call = False
         self._costs: dict[bool, Mapping[Node, Cost]] = {}
 
     @cached_property
@@ -42,7 +43,7 @@ class Drawing:
         if options.color and (timed := options.color == "time") not in self._costs:
             self._costs[timed] = node_costs(self.replayer, timed=timed)
         costs = self._costs[options.color == "time"] if options.color else {}
-        notes = Notes(self.mistakes, self.failed, self._outdated(), costs, self.whole)
+        notes = Notes(self.mistakes, self.failed, self._outdated(), costs, self.whole, self.one_call)
         return Outline(self.program, self.trace, notes, options)
 
     def _outdated(self) -> Mapping[Node, str]:

@@ -60,16 +60,16 @@ def to_dot(view: View, note: str = "") -> graphviz.Digraph:
     elif view.outline.program.incomplete:
         note = f"The oldest nodes were forgotten. {note}"
     if shading is not None:
-        graph.attr(
-            label=_table(f"<tr>{shading.legend()}<td> {escape(note, 200)}</td></tr>", 'cellpadding="0"')
-        )
+        below = f'<tr><td align="left">{escape(note, 200)}</td></tr>' if note else ""
+        graph.attr(label=_table(shading.legend() + below, 'cellpadding="2"'))
     elif note:
         graph.attr(label=f"<{escape(note, 200)}>")
     return graph
 
 
 def _add_items(graph: graphviz.Digraph, view: View, panel: Panel, shading: Shading | None) -> None:
-    for item in panel.items:
+    # Where no arrows decide, Graphviz fills a frame's column from the bottom up.
+    for item in panel.items[:: -1 if view.outline.constructs and panel is not view.top else 1]:
         if isinstance(item, Box):
             label = labels.label(view.outline, item)
             if shading is not None:

@@ -35,7 +35,7 @@ def fitted(outline: Outline, page: Size = PAGE) -> View:
 
 def _open_what_fits(outline: Outline, folds: Folds, page: Size, direction: str) -> None:
     sketch, importance = _Sketch(outline, folds, direction), _Importance(outline)
-    if outline.options.direction == "right" and page is PAGE:
+    if (outline.options.direction == "right" or outline.options.parameters) and page is PAGE:
         # A notebook's picture is scaled to the cell's width, and may take a little more.
         page = (1.5 * page[0], page[1])
     # A picture that is too large with everything shut need not stay shut, as long as it grows no more.

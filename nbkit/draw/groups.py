@@ -80,7 +80,8 @@ def can_open(group: Group) -> bool:
     return group.kind != "module" or group.stop - group.start > 1 or bool(group.groups)
 
 
-class _Level(NamedTuple):
+@dataclass(frozen=True)
+class _Level:
     """One of the groups around an op."""
 
     kind: GroupKind
@@ -88,7 +89,8 @@ class _Level(NamedTuple):
     # The code that entered it. Meeting the same place twice means that a loop has come round.
     place: Hashable
     scope: Scope | None = None
-    library: bool = False
+    # A hook of the user's does not make a call of a library's module into two.
+    library: bool = field(default=False, compare=False)
     caller: Frame | None = None
 
 
@@ -175,7 +177,7 @@ def _levels(node: Node) -> list[_Level]:
     caller: Frame | None = None
     for depth, frame in enumerate(node.stack):
         while scopes and len(scopes[-1].site.frames) <= depth:
-            levels.append(_module_level(scopes.pop()))
+            levels.append(_module_level(scopes.pop(), node, scopes))
         if caller is not None and frame.function == "__init__":
             if kind := _constructed(caller):
                 levels.append(_Level("module", kind, (caller, kind), None, frame.library, caller))
@@ -187,13 +189,15 @@ def _levels(node: Node) -> list[_Level]:
             title = str(replace(frame, line=line))
             levels += [_Level("loop", title, (node.site.run, title)), _Level("pass", title, None)]
         caller = frame
-    levels += [_module_level(scope) for scope in reversed(scopes)]
+    while scopes:
+        levels.append(_module_level(scopes.pop(), node, scopes))
     return levels[:_DEEPEST]
 
 
-def _module_level(scope: Scope) -> _Level:
-    module = scope.module.get()
-    library = module is not None and type(module).__module__.startswith(("torch.", "transformers."))
+def _module_level(scope: Scope, node: Node, inner: list[Scope]) -> _Level:
+    """A module is a library's if none of the user's code lies between its call and the next one in."""
+    own = node.stack[len(scope.site.frames) : len(inner[-1].site.frames) if inner else None]
+    library = all(frame.library for frame in own)
     return _Level(
         "module",
         scope.module.kind,

@@ -15,7 +15,7 @@ from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.spelling import UNNAMED, short_text
 from nbkit.graph.step import resume
 
-# A folded box gives its result's shape in place of numbers that take more letters than this.
+# A folded box or a parameter gives its shape in place of numbers that take more letters than this.
 _BRIEF = 20
 
 
@@ -96,7 +96,8 @@ def single(outline: Outline, node: Node) -> Label:
         # `w = w -= step` would say it twice.
         name = "" if not results or call == results or (node.writes and results in call) else results
         made = Label(name, call, "op" if node.kind is Kind.OP else "effect")
-    made.rows = _result_rows(outline, node)
+    is_a_layers = node.live is not None and node.live.role in ("parameter", "buffer")
+    made.rows = _result_rows(outline, node, _BRIEF if is_a_layers else math.inf)
     if node.kind is Kind.UPDATE and node.opaque:
         made.rows.insert(0, ("detail", "calls your code, which is not drawn"))
     if is_optimizer_step(node) and outline.has_two_optimizers:
@@ -161,6 +162,9 @@ def heading(group: Group) -> tuple[str, str]:
                 "",
                 f"pass {sum(len(other.children) if other.kind == 'roll' else 1 for other in earlier) + 1:,}",
             )
+    if group.kind == "pass" and group.parent is not None:
+        first = next(other for other in group.parent.groups if other.title == group.title)
+        return "first pass" if group is first else "pass", group.title
     if group.kind in ("loop", "pass"):
         return group.kind, group.title
     return _attribute(group), group.title
@@ -212,7 +216,8 @@ def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     parts = [f"{last.name}: {result}" if result and last.name and len(last.outputs) == 1 else result]
     if group.kind == "module" and group.scope is None and group.path:
         # A constructor has no result. What it writes its parameters with says more.
-        made.rows, parts = [], [", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2])]
+        made.rows, tone = [], "detail"
+        parts = [", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2])]
     if (group.kind == "module" or any(node.scope for node in nodes)) and (size := _parameter_count(nodes)):
         parts.append(text.count(size, "parameter"))
     elif group.kind != "module":

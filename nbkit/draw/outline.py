@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from nbkit import compat
-from nbkit.draw.choosing import calls_of, is_frameworks, worth_drawing
+from nbkit.draw.choosing import calls_of, needless, worth_drawing
 from nbkit.draw.groups import Group, nest, step_loops
 from nbkit.draw.options import Options
 from nbkit.draw.rolling import is_optimizer_step
-from nbkit.draw.runs import is_plumbing
 from nbkit.draw.tidying import tidy
 from nbkit.graph.depend import edges
+from nbkit.graph.live import Tracked
 from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.origin import ModuleInfo
 from nbkit.graph.program import Program
@@ -42,6 +42,8 @@ class Notes:
     costs: Mapping[Node, Cost] = field(default_factory=dict)
     # The program in which addresses should work, if that is a larger one.
     whole: Program | None = None
+    # The module was asked for by its address, which means one call: the last in the program.
+    one_call: bool = False
 
 
 class Link(NamedTuple):
@@ -62,7 +64,7 @@ class Outline:
         self.ops = [node for node in shown if not is_source(node) and node.func is not carry]
         outer: set[ModuleInfo] = set()
         if options.module is not None:
-            self.ops, outer = calls_of(options.module, self.ops)
+            self.ops, outer = calls_of(options.module, self.ops, notes.one_call)
         # The ops that arrows go straight through.
         self.bypassed = self._plumbing()
         self.ops = [node for node in self.ops if node not in self.bypassed]
@@ -83,10 +85,12 @@ class Outline:
         for group in self.groups:
             group.chore = self._chore(group) if group.is_rolled_loop else ""
         # Constructors do not feed one another, so to the right they stand in a column and not in a long row.
-        constructs = any(group.path and group.scope is None for group in self.groups)
-        self.direction = options.direction or ("right" if constructs else None)
+        self.constructs = any(group.path and group.scope is None for group in self.groups)
+        self.direction = options.direction or ("right" if self.constructs else None)
         # Parameters and buffers that are drawn as part of the ops that use them.
         self.tucked = set() if options.parameters else self._module_state()
+        # For a value that goes through plumbing: what it becomes on the way.
+        self.becomes: dict[Value, list[Value]] = defaultdict(list)
         self.links = self._links(shown)
         self._place_sources(shown)
 
@@ -108,8 +112,21 @@ class Outline:
 
     def is_read_now(self, value: Value) -> bool:
         """State is shown as it is now, which after an update is not what the ops beside it were given."""
-        tensor = None if value.live is None or self.replayed else self.trace.tensor(value)
-        return tensor is not None and bool(value.memory in self.written or compat.version(tensor))
+        if self.replayed or (tensor := self.trace.tensor(value)) is None:
+            return False
+        if value.live is None:
+            return value.tracked in self._overwritten and tensor is value.tracked.ref()
+        return bool(value.memory in self.written or compat.version(tensor))
+
+    @cached_property
+    def _overwritten(self) -> set[Tracked]:
+        """The results that a later op wrote to. If it did so through a view, the recorder has no copy."""
+        written: set[int] = set()
+        found: set[Tracked] = set()
+        for node in reversed((self.notes.whole or self.program).nodes):
+            found.update(value.tracked for value in node.outputs if value.memory in written)
+            written.update(node.writes)
+        return found
 
     def result_of(self, nodes: Sequence[Node]) -> Node:
         """Of a box's nodes, the one whose result is used first after them; or else the last with a result."""
@@ -162,16 +179,12 @@ class Outline:
 
     def _plumbing(self) -> set[Node]:
         """A result stays, and so does an op about which there is something to say."""
-        ops = self.ops
-        if self.options.plumbing:
-            # A framework divides the loss by 1 when it accumulates nothing.
-            ops = list(filter(is_frameworks, ops)) if self.program.step else []
         passed_on = {value for node in self.ops for value in node.inputs}.difference(self.program.targets)
         noted = {*self.notes.marks, *(node for node, reason in self.notes.outdated.items() if reason)}
         return {
             node
-            for node in ops
-            if is_plumbing(node) and node.outputs[0] in passed_on
+            for node in needless(self.program, self.ops, self.options)
+            if node.outputs[0] in passed_on
             if not (node in noted or self.error(node) or self.trace.trouble(node).born)
         }
 
@@ -203,6 +216,8 @@ class Outline:
             ]
             if node in self.bypassed:
                 origins[node] = sources[:1]
+                for _, value in origins[node]:
+                    self.becomes[value] += node.outputs
             if node not in self.position:
                 continue
             writers = [last_write[memory] for memory in _gradients_read(node) if memory in last_write]

@@ -52,10 +52,9 @@ class Roller:
                 at += 1
         return rolled
 
-    def training_loop(self, passes: list[Group]) -> Group | None:
-        """One roll for a loop that trains, although some of its passes also log, evaluate or update."""
-        nodes = self.ops[passes[0].start : passes[-1].stop]
-        if len(passes) < 2 or len(self.ops) <= _TINY or not any(n.kind is Kind.BACKWARD for n in nodes):
+    def whole_loop(self, passes: list[Group]) -> Group | None:
+        """One roll for all the passes, although some of them also log, evaluate or update."""
+        if len(passes) < 2 or len(self.ops) <= _TINY:
             return None
         roll = around("roll", passes[0].title, passes)
         numbers = {one: self._number(one) for one in passes}

@@ -55,7 +55,12 @@ class _Tidier:
 
     def _as_training(self, children: list[Child]) -> Group | None:
         passes = [child for child in children if isinstance(child, Group) and child.kind == "pass"]
-        return self.roller.training_loop(passes) if passes == children else None
+        return (
+            self.roller.whole_loop(passes) if passes == children and any(map(self._trains, passes)) else None
+        )
+
+    def _trains(self, group: Group) -> bool:
+        return any(self.ops[position].kind is Kind.BACKWARD for position in span(group))
 
     def _arranged(self, children: list[Child]) -> list[Child]:
         return self.roller.in_parts(in_runs(self.roller.rolled(children), self.ops))
@@ -67,7 +72,7 @@ class _Tidier:
             return not any(inner.kind in ("pass", "part", "roll") for inner in group.groups) or self._is_one(
                 group
             )
-        if group.kind == "module":
+        if group.kind == "module" and not self.is_outside(parent):
             # A library's container that is all of its owner, or that holds one roll.
             modules = [inner for inner in parent.groups if inner.kind != "function"]
             is_all = parent.kind == "module" and not parent.library and modules == [group]
@@ -77,7 +82,7 @@ class _Tidier:
             return self._only_contains(group) and (is_all or holds_one_roll)
         if group.kind != "function":
             return False
-        if any(self.ops[position].kind is Kind.BACKWARD for position in span(group)):
+        if self._trains(group):
             # Such as `main` and `train`: a loop's title still names its function.
             return True
         loops = [inner for inner in group.groups if inner.kind == "loop" or inner.is_rolled_loop]
@@ -144,13 +149,16 @@ class _Tidier:
             for start, following in itertools.pairwise([*starts, len(children)])
         ]
         title = f"in {function}()"
-        passes: list[Child] = [
+        passes = [
             around("pass", title, self._arranged(self._put_away(children[start:end], function)))
             for start, end in itertools.pairwise([starts[0], *ends])
         ]
         before, after = children[: starts[0]], children[ends[-1] :]
-        if (roll := self._as_training(passes)) is None:
-            return [*before, *self.roller.rolled(passes), *after]
+        if (roll := self._as_training([*passes])) is None:
+            # The first call may come from other code, as when it reads a prompt.
+            first = [sites[start] for start in starts].index(sites[starts[-1]])
+            roll = self.roller.whole_loop(passes[first:])
+            return [*before, *([*passes[:first], roll] if roll else self.roller.rolled([*passes])), *after]
         return [
             *self._aside(before, f"start of {function}()"),
             roll,

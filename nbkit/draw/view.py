@@ -68,7 +68,7 @@ class View:
         self.arrows: dict[Arrow, list[Value]] = defaultdict(list)
         self._connect()
         self._keep_in_order()
-        for panel in self.panels if outline.direction != "right" or outline.options.direction else ():
+        for panel in self.panels if not outline.constructs else ():
             self._stack_loose_ends(panel)
         # For an update's arrow that ends at a frame, that frame.
         self.ends_at: dict[Arrow, Panel] = {}
@@ -94,7 +94,9 @@ class View:
             elif child in self.folds.opened and can_open(child):
                 panel.items.append(self._panel(child))
             else:
-                if self.outline.options.parameters and all(inner.kind == "run" for inner in child.groups):
+                if self.outline.options.parameters and all(
+                    g.kind == "run" and not g.groups for g in child.groups
+                ):
                     # A layer of several ops, such as batch norm, stays shut and has its state beside it.
                     panel.items += [self._box([node]) for node in child.sources if node.result.is_weight]
                 panel.items.append(self._box(ops[child.start : child.stop], child))
@@ -142,7 +144,9 @@ class View:
                 kind = "carried"
             elif tail is head:
                 continue
-            self.arrows[Arrow(tail, head, kind)].extend([value] if value else [])
+            self.arrows[Arrow(tail, head, kind)].extend(
+                [value, *self.outline.becomes.get(value, ())] if value else []
+            )
         for last, first in self.outline.carried:
             if last in self.box_of and first in self.box_of and self.box_of[last] is not self.box_of[first]:
                 self.arrows[Arrow(self.box_of[last], self.box_of[first], "carried")] = []

@@ -90,6 +90,7 @@ def _chosen(
     drawing.options = Options(**{**options, "module": options.get("module") or module})
     drawing.failed = last.report.node if last and last.report else None
     drawing.whole = whole._program
+    drawing.one_call = bool(module and names) and not options.get("module")
     return chosen
 
 

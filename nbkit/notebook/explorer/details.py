@@ -124,7 +124,7 @@ class Details:
     def _value(self, value: Value) -> str:
         outline = self.outline
         tensor = outline.trace.tensor(value)
-        is_now = tensor is not None and value.live is not None and not outline.replayed
+        is_now = tensor is not None and not outline.replayed and (value.live or outline.is_read_now(value))
         parts = [heading("Value, as it is now" if is_now else "Value")]
         parts.append(f"<div>{escape(type_text(outline.trace.typed(value)))}</div>")
         if tensor is not None:

@@ -37,6 +37,12 @@ function isForTheNotebook({ key, ctrlKey, metaKey }) {
   return key === "Escape" || ((ctrlKey || metaKey) && key.toLowerCase() === "s");
 }
 
+// What stands between backticks is code.
+function write(element, words) {
+  const code = (textContent) => Object.assign(document.createElement("code"), { textContent });
+  element.replaceChildren(...words.split("`").map((piece, at) => (at % 2 ? code(piece) : piece)));
+}
+
 function render({ model, el }) {
   const root = document.createElement("div");
   root.className = "nbkit-viewer";
@@ -73,7 +79,8 @@ function render({ model, el }) {
   let dragged = null;
   function followSlider() {
     if (dragged === null || unanswered) return;
-    ask("step_to", dragged);
+    // Until a trial is made, the slider lacks the steps of its backward passes.
+    ask("step_to", dragged === Number(slider.max) ? Number.MAX_SAFE_INTEGER : dragged);
     dragged = null;
   }
 
@@ -86,7 +93,8 @@ function render({ model, el }) {
     search: () => search.focus(),
     reset: () => ask("reset"),
     back: () => ask("step_by", -1),
-    forward: () => ask("step_by", 1),
+    // The button starts again at the end. The key does not, since it may be held down.
+    forward: (button) => (button && model.get("scene").at_end ? ask("step_to", 0) : ask("step_by", 1)),
     nan: () => ask("run_to_nan"),
     earlier: () => ask("turn", -1),
     later: () => ask("turn", 1),
@@ -149,7 +157,10 @@ function render({ model, el }) {
   // The control that has the focus is replaced too, and the keys must not fall to the notebook.
   function showDetails(html) {
     const focused = details.contains(document.activeElement) && document.activeElement;
+    const title = () => details.querySelector("h4")?.textContent;
+    const before = title();
     details.innerHTML = html; // the kernel escapes all text in this
+    if (title() !== before) details.scrollTop = 0;
     if (!focused || focused === details) return;
     const isTurn = ["earlier", "later"].includes(focused.dataset.do);
     ((isTurn && part(`[data-do=${focused.dataset.do}]`)) || details).focus({ preventScroll: true });
@@ -159,8 +170,9 @@ function render({ model, el }) {
     const scene = model.get("scene");
     unanswered = Math.max(0, unanswered - 1);
     clearTimeout(impatience);
-    part(".nbkit-status").textContent = scene.status;
-    part(".nbkit-notice").textContent = scene.notice;
+    write(part(".nbkit-status"), scene.status);
+    write(part(".nbkit-notice"), scene.notice);
+    part("[data-do=forward]").textContent = scene.at_end ? "Restart" : "Step";
     showPicture(scene);
     showDetails(scene.details);
     slider.max = scene.steps - 1;

@@ -92,7 +92,7 @@ class Explorer(anywidget.AnyWidget):
                 f"This is a trial with another {fed}. {browsing.notice}" if browsing.timeline and fed else ""
             )
             still["text/html"] = _STILL.format(
-                name=self.still, notice=escape(notice), picture=still["text/html"]
+                name=self.still, notice=escape(notice.replace("`", "")), picture=still["text/html"]
             )
             still["text/plain"] = "\n".join(still["text/plain"].splitlines()[:20])
         for kind in ("image/png", "text/html"):
