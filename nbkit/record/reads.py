@@ -192,8 +192,8 @@ class Reads:
     def rows(self, tensor: torch.Tensor, place: Place) -> None:
         """A loop over a tensor runs once for each row, even if it uses none of them."""
         value = self.recorder.value_of(tensor, place)
-        if not _is_fixed(value) and isinstance(rows := tensor.size(0), int) and value.placeholder is None:
-            self.guard("layout", "length", primitives.sizes, (value, (0,)), (rows,), place)
+        if value.shape and not _is_fixed(value) and value.placeholder is None:
+            self.guard("layout", "length", primitives.sizes, (value, (0,)), (tensor.size(0),), place)
 
     def size(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         tensor = args[0]

@@ -95,7 +95,7 @@ class Recorder(NodeBuilder, TorchFunctionMode):
             and not kwargs.get("requires_grad")
         ):
             return self.from_data(op.name, func(*args, **kwargs), place)
-        if caller.f_code is _ITERATE and op.role is Role.COMPUTE:
+        if caller.f_code is _ITERATE and op.role is Role.LAYOUT:
             self.reads.rows(args[0], place)
         return handler(op, func, args, kwargs, place)
 
