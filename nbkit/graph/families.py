@@ -93,7 +93,7 @@ _MEMBERS = {
     Family.DROPOUT: """dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
         feature_dropout native_dropout""",
     Family.ACTIVATION: """relu relu6 leaky_relu prelu rrelu elu selu celu gelu silu mish sigmoid tanh
-        hardtanh hardsigmoid hardswish softplus""",
+        hardtanh hardsigmoid hardswish softplus softsign""",
     Family.SOFTMAX: "softmax log_softmax",
     Family.LOG: "log log2 log10 log1p",
     Family.SPREAD: "std var std_mean var_mean",
