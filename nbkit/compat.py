@@ -36,7 +36,7 @@ _CALL = torch.nn.Module._call_impl
 PLAIN_CALL = torch.nn.Module._wrapped_call_impl
 split_evenly = torch._C._VariableFunctions.split  # type: ignore[attr-defined]
 is_view = torch.Tensor._is_view
-# Raises for an inference tensor; `version` does not.
+# Raises for an inference tensor; `version` does not. For speed, `record/shortcut.py` spells it out twice.
 version_counter = operator.attrgetter("_version")
 without_transforms = torch._C._DisableFuncTorch
 without_overrides = torch._C.DisableTorchFunction
@@ -102,8 +102,12 @@ class set_aside:
         self._mode = mode
 
     def __enter__(self) -> None:
-        self._stack = active_modes()
-        remove_mode(self._mode)
+        if mode_count() == 1 and mode_at(0) is self._mode:
+            self._stack = [self._mode]
+            pop_mode()
+        else:
+            self._stack = active_modes()
+            remove_mode(self._mode)
 
     def __exit__(self, *error: Any) -> None:
         for _ in range(mode_count()):
@@ -175,16 +179,17 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def only_forwards(module: torch.nn.Module) -> bool:
     """Whether calling a module does nothing but call its `forward`. This is torch's own test."""
+    own = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or _modules._global_forward_hooks
         or _modules._global_forward_pre_hooks
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
-        or module._compiled_call_impl
+        or own.get("_compiled_call_impl")
         or type(module)._call_impl is not _CALL
         or _tracing_state()
     )

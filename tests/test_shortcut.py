@@ -114,7 +114,7 @@ def described(program, size):
     def value(v):
         fields = {name: getattr(v, name) for name in {*vars(v), *FIELDS[Value]} - {"tracked"}}
         trouble = recording.trace.trouble(v)
-        seen = (trouble.nans, trouble.born, v.tracked.large, v.tracked.sequence > 0)
+        seen = (trouble.nans, trouble.born, v.tracked.large, bool(v.live or v.tracked.sequence))
         return fields | {
             "id": number(v),
             "memory": memory(v.memory),

@@ -73,23 +73,25 @@ class Tracked:
     `observe/`, ask a `Trace` instead of looking inside.
     """
 
-    # Most values need few of these, and recording is faster for each one that it does not set.
-    held: torch.Tensor | None = None  # the user's tensor, if it is a parameter or buffer
-    weak: Callable[[], torch.Tensor | None] | None = None  # or else a weak reference to it
-    version: int | None = None  # torch's count of writes to it, when last seen
+    # Most values need none of these, and recording is faster for each one that it does not set.
     sequence = 0  # autograd's counter just after it was made, if it requires grad
-    # What immediate mode saw, while the budget for kept values lasts.
-    kept: torch.Tensor | None = None
     packed: Packed | None = None  # in place of `kept`
     kept_gradient: torch.Tensor | Packed | None = None
-    large = False  # too large to keep
     borrowed = False  # a gradient, or a view of what is not kept
-    examples: tuple[Any, ...] | None = None  # its type at each example size; see `record.sizes`
     vague = False  # a size behind it depends on data
     copied = False  # made by `deepcopy`
     passed: tuple[Callable[..., Any], ...] = ()  # the ops that returned it unchanged
     sealed = False  # a graph has it, so the value itself can no longer be renamed
     name: str | None = None  # and what it has been renamed to since
+
+    def __init__(self) -> None:
+        # Every op reads these, and Python finds an attribute faster if the class has no default for it.
+        self.held: torch.Tensor | None = None  # the user's tensor, if it is a parameter or buffer
+        self.weak: Callable[[], torch.Tensor | None] | None = None  # or else a weak reference to it
+        self.version: int | None = None  # torch's count of writes to it, when last seen
+        self.kept: torch.Tensor | None = None  # what immediate mode saw, while the budget lasts
+        self.large = False  # too large to keep
+        self.examples: tuple[Any, ...] | None = None  # its type at each example size; see `record.sizes`
 
     def ref(self) -> Any:
         """The user's own tensor object, if it is alive. With no weak reference, it is the held or kept one."""

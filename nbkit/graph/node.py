@@ -51,6 +51,9 @@ class Ambient(NamedTuple):
     default_dtype: torch.dtype = torch.float32
 
 
+USUAL = Ambient()
+
+
 class Value:
     """A tensor at one moment. With no dtype it is a free size, a hook's handle or a function."""
 
@@ -161,10 +164,6 @@ class Node:
     """One call: `result = func(*args, **kwargs)`, with a `Value` in place of each tensor."""
 
     kind = Kind.OP
-    scope: Scope | None = None
-    ambient = Ambient()
-    # How many times this run had been at this site before: the loop iteration.
-    repeat = 0
     # The memories that it writes, and whether that wipes out what was there.
     writes: tuple[int, ...] = ()
     resets = False
@@ -203,6 +202,10 @@ class Node:
         self.kwargs = kwargs
         self.result = result
         self.site = site
+        self.scope: Scope | None = None
+        self.ambient = USUAL
+        # How many times this run had been at this site before: the loop iteration.
+        self.repeat = 0
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:

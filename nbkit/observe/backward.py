@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from nbkit import compat
 from nbkit.graph.node import Node
 
 Gradients = Sequence[torch.Tensor | None]
+# Looked up now, since the recorder patches it to notice the user's hooks.
+_remove = RemovableHandle.remove
 
 
-class Derivative(NamedTuple):
+@dataclass(slots=True)
+class Derivative:
     """One of autograd's nodes. An op such as `linear` makes several."""
 
     # The forward node; None if that was not recorded, or is not in this graph.
@@ -72,11 +76,13 @@ class BackwardPass:
             if grad_fn is None or grad_fn in seen:
                 continue
             seen.add(grad_fn)
-            if (leaf := getattr(grad_fn, "variable", None)) is not None:
+            following = grad_fn.next_functions
+            if not following and (leaf := getattr(grad_fn, "variable", None)) is not None:
                 self.leaves.append(leaf)
             else:
                 found[grad_fn] = compat.sequence_of(grad_fn)
-                todo.extend(following for following, _ in grad_fn.next_functions)
+                for next_fn, _ in following:
+                    todo.append(next_fn)
         return found
 
     def _taken(self, number: int, derivative: Derivative, outgoing: Gradients, incoming: Gradients) -> None:
@@ -89,7 +95,7 @@ class BackwardPass:
 
     def close(self) -> None:
         for handle in self._handles:
-            handle.remove()
+            _remove(handle)
         self._handles.clear()
         self._waiting.clear()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from itertools import islice
 from sys import getrefcount
 
@@ -16,7 +16,7 @@ Holding = list[Value] | Live | Callable[[], None]
 # What a kept tensor costs besides its elements.
 _OVERHEAD = 400
 # How many results of a loop's later passes are kept.
-_RECENT = 384
+RECENT = 384
 # How many inputs wait for the user to drop them, so that they can be packed.
 _IN_USE = 32
 
@@ -26,7 +26,7 @@ class Budget:
         self.size = size
         # The results that were kept since the last `settle`: of a first pass, and of later ones.
         self.first: list[Value] = []
-        self.later: list[Value] = []
+        self.later: deque[Value] = deque()
         # Models that the user has dropped, and that are small enough to stay.
         self.reserved = 0
         self._held: deque[tuple[int, Holding]] = deque()
@@ -46,7 +46,8 @@ class Budget:
             size, holding = self._held.popleft()
             self._spent -= size
             if isinstance(holding, list):
-                _let_go(holding)
+                for value in holding:
+                    let_go(value)
             elif isinstance(holding, Live):
                 holding.release()
             else:
@@ -57,21 +58,22 @@ class Budget:
 
         That way their memory is used again while it is warm.
         """
-        if len(self.later) > _RECENT:
-            _let_go(self.later[:-_RECENT])
-            del self.later[:-_RECENT]
+        while len(self.later) > RECENT:
+            let_go(self.later.popleft())
         for values in (self.first, self.later) if end_of_run else (self.first,):
             if values:
                 # A gradient is as large as its value, and is counted and let go with it.
                 size = sum(_size(value) * (1 + value.requires_grad) + _OVERHEAD for value in values)
-                self.hold(size, values.copy())
+                self.hold(size, list(values))
                 values.clear()
 
     def forget(self, values: Collection[Value]) -> None:
         """Stop counting these. A result that became a parameter would keep that alive."""
         for held in (self.first, self.later, *(holding for _, holding in self._held)):
-            if isinstance(held, list):
-                held[:] = [value for value in held if value not in values]
+            if isinstance(held, (list, deque)):
+                staying = [value for value in held if value not in values]
+                held.clear()
+                held.extend(staying)
 
     def pack(self) -> None:
         """Turn the small tensors that are kept into plain bytes.
@@ -93,12 +95,11 @@ def _size(value: Value) -> int:
     return tracked.kept.nbytes if tracked.kept is not None else tracked.packed.size if tracked.packed else 0
 
 
-def _let_go(values: Iterable[Value]) -> None:
-    for value in values:
-        tracked = value.tracked
-        # More references than ours and the call's mean that the user still has the tensor.
-        if tracked.weak is None and getrefcount(tracked.kept) > 2:
-            tracked.keep(None)
-        tracked.kept = None
-        if value.requires_grad or tracked.packed is not None:
-            tracked.packed = tracked.kept_gradient = None
+def let_go(value: Value) -> None:
+    tracked = value.tracked
+    # More references than ours and the call's mean that the user still has the tensor.
+    if tracked.weak is None and getrefcount(tracked.kept) > 2:
+        tracked.keep(None)
+    tracked.kept = None
+    if value.requires_grad or tracked.packed is not None:
+        tracked.packed = tracked.kept_gradient = None

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 
 import torch
 
+from nbkit import compat
+
+_COPIED = 1 << 15
 # One-byte floats and `chalf` support next to no ops.
 CAN_BE_NAN = frozenset(
     dtype
@@ -25,11 +28,21 @@ def all_finite(tensors: Iterable[object]) -> bool:
         if not (tensor.is_cpu and is_finite(probe(tensor) if tensor.dim() else tensor)):
             by_device.setdefault(tensor.device, []).append(tensor)
     for group in by_device.values():
-        total = probe(group[0]) if len(group) == 1 else torch.stack([*map(probe, group)]).sum()
         # A sum can overflow although every element is finite.
-        if not is_finite(total) and not torch.stack([tensor.isfinite().all() for tensor in group]).all():
+        if not is_finite(_total(group)) and not torch.stack([t.isfinite().all() for t in group]).all():
             return False
     return True
+
+
+def _total(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if len(tensors) == 1:
+        return probe(tensors[0])
+    # Copying a small tensor takes less time than starting to sum it.
+    pieces = [
+        t if t.nbytes <= _COPIED and type(t) is torch.Tensor and not t.requires_grad else probe(t)
+        for t in tensors
+    ]
+    return probe(compat.flatten_all(pieces))
 
 
 def is_finite(number: torch.Tensor) -> bool:

@@ -26,6 +26,8 @@ from nbkit.observe.vitals import Vitals
 _KEPT = 16
 # How far before its backward pass a loss is scaled.
 _NEARBY = 8
+# How many other backward passes may come between two steps of one run.
+_TURNS = 16
 
 
 class Trainings:
@@ -36,6 +38,10 @@ class Trainings:
         # The monitors that want this forward pass. While there is none, `saw` need not be called.
         self.due: list[Monitor] = []
         self._unscaled: set[Monitor] = set()
+        self._seen = Recorded()
+        # How many backward passes there have been, and that count at each monitor's last step.
+        self._passes = 0
+        self._stepped: weakref.WeakKeyDictionary[Monitor, int] = weakref.WeakKeyDictionary()
 
     def saw(self, node: Node, value: Value, tensor: torch.Tensor) -> None:
         """An op has made a result that requires a gradient."""
@@ -63,7 +69,7 @@ class Trainings:
             with compat.without_overrides():
                 if loss.numel() != 1:
                     return
-                monitor, scale, seen = self._monitor(node, reached), None, Recorded()
+                monitor, scale, seen = self._monitor(node, reached), None, self._seen
                 if monitor not in self._unscaled:
                     if (scaling := scaling_of(node, nodes[-_NEARBY:])) is None:
                         self._unscaled.add(monitor)
@@ -73,8 +79,13 @@ class Trainings:
         except Exception:
             # As in `saw`: measuring must never break the loop that it measures.
             return
-        if monitor.due != (monitor in self.due):
-            self.due = [m for m in self.monitors if m.due and m.site.run is node.site.run]
+        self._passes += 1
+        if monitor.due:
+            self._stepped[monitor] = self._passes
+        if monitor.due or self.due:
+            # A loop that has ended, or a single trial pass, would otherwise wait for ever and slow the rest.
+            waiting = [m for m in self.monitors if m.due and self._passes - self._stepped.get(m, 0) < _TURNS]
+            self.due = [m for m in waiting if m.site.run is node.site.run]
 
     def end_of_run(self) -> None:
         self.due = []

@@ -8,6 +8,7 @@ and before anything overwrites the operands that would explain them.
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -25,8 +26,15 @@ from nbkit.observe.trace import Recorded
 from nbkit.observe.trainings import Trainings
 
 QUEUE = 128
+_FEW = 8
+# Past this many elements, copying a tensor takes longer than starting a sum of its own.
+_COPIED = 4096
+_CPU = torch.device("cpu")
 # After this many bytes of large results, what is kept gets packed.
 _CHURN = 32 << 20
+
+# Tensors by shape. Those of one shape are joined four times as fast.
+Alike = defaultdict[torch.Size, list[torch.Tensor]]
 
 
 class unseen:
@@ -53,7 +61,7 @@ class Watch:
         self.trainings = Trainings()
         # The nodes that wait for their check, and their results: whole, or as one number each.
         self.waiting: list[Node] = []
-        self.unchecked: list[torch.Tensor] = []
+        self.unchecked: Alike = defaultdict(list)
         self._probes: dict[Value, torch.Tensor] = {}
         # Gradients and views of state. They are not kept, but may have to explain a result in the queue.
         self.at_hand: list[torch.Tensor] = []
@@ -63,7 +71,7 @@ class Watch:
         self._memories: set[int] = set()
         self._scanned = 0
         self._churned = 0
-        self._taken: list[tuple[Derivative, Gradients, Gradients]] = []
+        self._taken: list[tuple[Node, Gradients, Gradients]] = []
 
     def saw(self, node: Node, value: Value, tensor: torch.Tensor, view_of: Value | None) -> None:
         """Keep a result if it is small, and queue its check."""
@@ -84,13 +92,13 @@ class Watch:
         # A view holds nothing that its base did not.
         as_base = view_of is not None and not node.writes and not self.spoiled(view_of)
         if as_base or tensor.dtype not in CAN_BE_NAN:
-            if tracked.large:
+            if tracked.large or tracked.borrowed:
                 return
         elif not tensor.is_cpu:
             with contextlib.suppress(RuntimeError):  # see `check`
                 self._probes[value] = probe(tensor)
         elif not tracked.large:
-            self.unchecked.append(_detached(tensor) if tracked.kept is None else tracked.kept)
+            self.unchecked[tensor.shape].append(_detached(tensor) if tracked.kept is None else tracked.kept)
         elif not is_finite(number := probe(tensor)):
             self._probes[value] = number
         else:
@@ -114,17 +122,17 @@ class Watch:
 
     def after(self, node: Node, operands: Iterable[Value]) -> None:
         """Check now if the queue is full, or if a large tensor that a report needs is about to go."""
-        if len(self.waiting) >= QUEUE or self._churned > _CHURN:
+        if len(self.waiting) >= QUEUE or len(self.at_hand) >= QUEUE or self._churned > _CHURN:
             return self.check()
         if self.waiting and self.waiting[-1] is node:
             for value in (*operands, *node.outputs):
-                if value.tracked.large and value.device is not None and value.device.type == "cpu":
+                if value.tracked.large and value.device == _CPU:
                     return self.check()
 
     def before_write(self, memories: Iterable[int], targets: Iterable[Value]) -> None:
         """`targets` are the operands that lie in those memories."""
         for value in targets:
-            if value.device is not None and value.device.type == "cpu" and self._needs(memories):
+            if self.waiting and value.device == _CPU and self._needs(memories):
                 self.check()
             tracked = value.tracked
             if tracked.kept is not None and value.live is None:
@@ -149,30 +157,41 @@ class Watch:
         nodes, unchecked, probes, at_hand = self.waiting, self.unchecked, self._probes, self.at_hand
         if not (nodes or at_hand or self._churned > _CHURN):
             return
-        self.waiting, self.unchecked, self._probes, self.at_hand = [], [], {}, []
+        self.waiting, self.unchecked, self._probes, self.at_hand = [], defaultdict(list), {}, []
         self._memories, self._scanned = set(), 0
         with unseen():
             # After a device-side assert every call to that device raises. The user's next op will
             # say so, and get a report.
-            with contextlib.suppress(RuntimeError):
-                if not _surely_finite(unchecked, probes):
-                    self._look_at_each(nodes, probes)
+            try:
+                shapes, suspects = _doubtful(unchecked), _suspects(probes) if probes else set()
+                if shapes or suspects:
+                    self._look_at_each(nodes, shapes, {value: probes[value] for value in suspects})
+            except RuntimeError:
+                pass
             self.budget.settle()
             if self._churned > _CHURN:
                 self._churned = 0
-                del unchecked[:], at_hand[:]
+                del unchecked, at_hand
                 self.budget.pack()
 
-    def _look_at_each(self, nodes: list[Node], probes: dict[Value, torch.Tensor]) -> None:
-        suspects = _suspects(probes)
+    def _look_at_each(
+        self, nodes: list[Node], shapes: set[torch.Size], suspects: dict[Value, torch.Tensor]
+    ) -> None:
         for node in nodes:
             for value in node.outputs:
-                kept = value.tracked.ref() if value.tracked.kept is None else value.tracked.kept
-                on_cpu = isinstance(kept, torch.Tensor) and kept.is_cpu and not value.tracked.large
-                is_view = any(self.spoiled(v) and v.memory == value.memory for v in node.inputs)
-                if value in suspects or is_view or (on_cpu and not all_finite([kept])):
+                tracked = value.tracked
+                kept = tracked.ref() if tracked.kept is None else tracked.kept
+                doubted = kept is not None and not tracked.large and kept.shape in shapes and kept.is_cpu
+                if value in suspects or self._inherits(node, value) or (doubted and not all_finite([kept])):
                     self.troubled = True
-                    self._note(node, value, probes.get(value, kept))
+                    self._note(node, value, suspects.get(value, kept))
+
+    def _inherits(self, node: Node, value: Value) -> bool:
+        """Whether it lies in the memory of an operand that is not finite."""
+        for item in (*node.args, *node.kwargs.values()) if self.troubled else ():
+            if type(item) is Value and item.memory == value.memory and self.spoiled(item):
+                return True
+        return False
 
     def end_of_run(self) -> None:
         """The last passes of a cell's loops are kept like everything else."""
@@ -187,20 +206,26 @@ class Watch:
         return BackwardPass(roots, _with_counters(nodes), self._take)
 
     def _take(self, derivative: Derivative, incoming: Gradients, outgoing: Gradients) -> None:
-        if derivative.node is not None:
-            self._taken.append((derivative, [*map(_brief, incoming)], [*map(_brief, outgoing)]))
+        if (node := derivative.node) is None:
+            return
+        if derivative.receives:
+            for value, gradient in zip(node.outputs, incoming):
+                if value.tracked.kept is not None or value.tracked.packed is not None:
+                    _keep_gradient(value, gradient)
+        if not (_are_small(incoming) and _are_small(outgoing)):
+            with unseen():
+                outgoing = [*map(_brief, outgoing)]
+                # On the CPU there is nothing to wait for, and what came in matters only if this is bad.
+                if all(gradient is None or gradient.is_cpu for gradient in outgoing) and all_finite(outgoing):
+                    return
+                incoming = [*map(_brief, incoming)]
+        self._taken.append((node, incoming, outgoing))
 
     def after_backward(self, backward: Node, gradients: Gradients) -> None:
         taken, self._taken = self._taken, []
-        for (node, receives, _), incoming, _ in taken:
-            for value, gradient in zip(node.outputs, incoming) if node and receives else ():
-                tracked = value.tracked
-                is_kept = tracked.kept is not None or tracked.packed is not None
-                if is_kept and gradient is not None and gradient.shape == value.shape:
-                    tracked.kept_gradient = gradient
         with contextlib.suppress(RuntimeError):  # see `check`
-            for (node, _, _), incoming, outgoing in () if all_finite(gradients) else taken:
-                if node and all_finite(incoming) and not all_finite(outgoing):
+            for node, incoming, outgoing in taken if taken and not all_finite(gradients) else ():
+                if all_finite(incoming) and not all_finite(outgoing):
                     held = partial(self._held, node)
                     evidence.note_gradient(self.trace, node, backward, incoming, outgoing, held)
 
@@ -216,14 +241,28 @@ class Watch:
         evidence.note_result(self.trace, node, value, seen, partial(self._held, node), whole is not None)
 
 
+def _are_small(gradients: Gradients) -> bool:
+    """Whether they can be held as they are until the backward pass ends."""
+    try:
+        for gradient in gradients:
+            if gradient is not None and (gradient.nbytes > SMALL or gradient.requires_grad):
+                return False
+    except RuntimeError:
+        # A sparse tensor has no `nbytes`.
+        return False
+    return True
+
+
+def _keep_gradient(value: Value, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and has_elements(gradient) and gradient.shape == value.shape:
+        value.tracked.kept_gradient = _detached(gradient)
+
+
 def _brief(gradient: torch.Tensor | None) -> torch.Tensor | None:
     """The gradient if it is small, or else one number that is finite only if it is."""
-    if gradient is None or gradient.layout is not torch.strided or gradient.is_nested:
+    if gradient is None or not has_elements(gradient):
         return None
-    if gradient.nbytes > SMALL:
-        with unseen():
-            return probe(gradient)
-    return _detached(gradient)
+    return probe(gradient) if gradient.nbytes > SMALL else _detached(gradient)
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
@@ -232,31 +271,40 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
 
 def _with_counters(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
     for node in reversed(nodes):
-        for value in node.outputs:
+        result = node.result
+        for value in () if result is None else (result,) if type(result) is Value else node.outputs:
             if value.tracked.sequence and node.kind is not Kind.INPUT:
                 yield value.tracked.sequence, node
                 break
 
 
-def _surely_finite(unchecked: list[torch.Tensor], probes: dict[Value, torch.Tensor]) -> bool:
-    """A few calls for the whole queue. They can also fail for a sum that overflows."""
+def _doubtful(unchecked: Alike) -> set[torch.Size]:
+    """The shapes among which a result may not be finite. If all is well, this takes a few calls."""
     try:
-        whole = compat.flatten_all(unchecked) if len(unchecked) > 1 else next(iter(unchecked), None)
-        fine = whole is None or is_finite(probe(whole))
+        pieces = {shape: _summed(shape, group) for shape, group in unchecked.items()}
+        every = [piece for group in pieces.values() for piece in group]
+        if not every or is_finite(probe(compat.flatten_all(every))):
+            return set()
+        return {shape for shape, group in pieces.items() if not is_finite(probe(compat.flatten_all(group)))}
     except (RuntimeError, TypeError):
         # Their dtypes have no common one, or one is of a subclass that cannot be joined.
-        fine = False
-    return fine and (not probes or all(is_finite(torch.stack(group).sum()) for group in _by_device(probes)))
+        return set(unchecked)
 
 
-def _by_device(probes: dict[Value, torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    for device in {number.device for number in probes.values()}:
-        yield [number for number in probes.values() if number.device == device]
+def _summed(shape: torch.Size, group: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Fewer numbers, where that is quicker, which are finite only if the group is."""
+    if shape.numel() > _COPIED:
+        return [*map(probe, group)]
+    return [probe(torch.cat(group))] if shape and len(group) > _FEW else group
 
 
 def _suspects(probes: dict[Value, torch.Tensor]) -> set[Value]:
-    bad: set[int] = set()
-    for group in _by_device(probes):
-        finite = torch.stack(group).isfinite().tolist()
-        bad.update(id(number) for number, fine in zip(group, finite) if not fine)
-    return {value for value, number in probes.items() if id(number) in bad}
+    """Each device is waited for once."""
+    by_device: dict[torch.device, list[Value]] = defaultdict(list)
+    for value, number in probes.items():
+        by_device[number.device].append(value)
+    found: set[Value] = set()
+    for values in by_device.values():
+        finite = torch.stack([probes[value] for value in values]).isfinite().tolist()
+        found.update(value for value, fine in zip(values, finite) if not fine)
+    return found

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbkit.graph import primitives
-from nbkit.graph.node import HOOKS, Kind, Value
+from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.structure import leaves
 from nbkit.record.builder import NodeBuilder
@@ -35,12 +35,17 @@ class Autograd:
         (of,) = operands
         if (gradient := self.recorder.gradient(node, args[0], of)) is None:
             self.reads.guard("gradient", "grad", primitives.has_gradient, (of,), False, place)
-            return None
+        else:
+            self.add_gradient(node, gradient, place)
+        return gradient
+
+    def add_gradient(self, node: Node, gradient: torch.Tensor | None, place: Place) -> None:
+        of = node.args[0]
         node.result.memory, node.optional = -abs(of.memory), True
         node.result.name = of.name and f"{of.name}.grad"
         self.recorder.append(node)
-        self.recorder.tracker.name_result(place.target, gradient, place.target_is_top)
-        return gradient
+        if place.target is not None:
+            self.recorder.tracker.name_result(place.target, gradient, place.target_is_top)
 
     def backward(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
         __tracebackhide__ = True
@@ -52,7 +57,7 @@ class Autograd:
         if result is None:
             chosen = leaves(node.kwargs.get("inputs"), Value)
             retained = self.recorder.recording.retained
-            node.writes = tuple(dict.fromkeys([*(-abs(v.memory) for v in chosen or reached), *retained]))
+            node.writes = tuple(dict.fromkeys([-abs(v.memory) for v in chosen or reached] + retained))
             retained.clear()
             self.recorder.filled(node)
         self.recorder.finish(node, result, place)

@@ -10,7 +10,7 @@ import torch
 
 from nbkit import compat
 from nbkit.graph.live import LiveRole
-from nbkit.graph.node import Ambient, Built, Guard, Kind, Node, Value, lost_node
+from nbkit.graph.node import USUAL, Ambient, Built, Guard, Kind, Node, Value, lost_node
 from nbkit.graph.ops import Family, Op, is_a
 from nbkit.graph.origin import Site
 from nbkit.graph.structure import leaves, replace
@@ -23,7 +23,7 @@ from nbkit.source.stack import Place
 Operands = dict[Value, Any]
 
 PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype, torch.device])
-_GRAD, NO_GRAD = Ambient(), Ambient(grad=False)
+NO_GRAD = Ambient(grad=False)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -41,7 +41,7 @@ def ambient() -> Ambient:
     grad = torch.is_grad_enabled()
     inference = not grad and torch.is_inference_mode_enabled()
     if not inference and not compat.any_autocast() and torch.get_default_dtype() is torch.float32:
-        return _GRAD if grad else NO_GRAD
+        return USUAL if grad else NO_GRAD
     casts = tuple((d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d))
     return Ambient(grad, inference, casts, torch.get_default_dtype())
 
@@ -139,7 +139,8 @@ class NodeBuilder:
         if node.op == "set_grad":
             node.writes, node.resets = (-abs(written[0].memory),), True
             return
-        node.writes = tuple(dict.fromkeys(value.memory for value in written))
+        one = len(written) == 1
+        node.writes = (written[0].memory,) if one else tuple(dict.fromkeys(v.memory for v in written))
         node.resets = node.op == "zero_" and written[0].memory < 0 and written[0].contiguous is None
 
     def _note_place(self, node: Node, place: Place) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -85,9 +85,13 @@ class Immediate(Recorder):
         deferred.make_real(operand)
         return args, kwargs
 
-    def before_write(self, node: Node, operands: Operands) -> None:
-        self.recording.watch.before_write(node.writes, [v for v in operands if v.memory in node.writes])
-        for memory in node.writes:
+    def before_write(self, node: Node, arguments: Iterable[object]) -> None:
+        memories = node.writes
+        targets = [v for v in arguments if type(v) is Value and v.memory in memories]
+        # `p.data += step` ends by setting `p.data` to itself, which overwrites nothing.
+        if targets and not (node.op == "set_data" and len(targets) == 2):
+            self.recording.watch.before_write(memories, targets)
+        for memory in memories if self.tracker.constants else ():
             self.tracker.preserve(memory)
 
     def _add(self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None) -> None:
@@ -127,8 +131,8 @@ class Immediate(Recorder):
             value.contiguous = base.contiguous if is_a(node, Family.DETACH) else _in_order(tensor)
         adopted = self.adopt(node, tensor, value, base, same)
         if adopted is not None and adopted.live is None and node.op != "parameter":
-            # Writing to a view of state gives one more such view.
-            fresh = same and base is not None and (base.live is not None or not base.tracked.borrowed)
+            # Writing to a view of state gives one more such view, and so does an op that changes nothing.
+            fresh = same and base is not None and (base.live or (node.writes and not base.tracked.borrowed))
             self.recording.watch.saw(node, adopted, tensor, None if fresh else base)
         return adopted
 

@@ -110,7 +110,8 @@ class mode:
             set_mode(self._mode)
             stack = current().recording.stack
             if stack.scope is None and self._mode != "off":
-                undo.callback(vars(stack).update, stop=stack.stop, base=stack.base)
+                undo.callback(setattr, stack, "stop", stack.stop)
+                undo.callback(setattr, stack, "base", stack.base)
                 stack.start_at(sys._getframe(1))
             self._exits.append(undo.pop_all())
 

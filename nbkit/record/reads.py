@@ -91,6 +91,10 @@ class Reads:
                 sightings.note(place.run, code, {**used, **own})
             frame = frame.f_back
 
+    def watches(self, template: object) -> bool:
+        """Whether `before_op` has anything to do for a call with these arguments."""
+        return any(value.memory in self._arrays for value in leaves(template, Value))
+
     def before_op(self, place: Place, arguments: Any) -> None:
         known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
         self.check_arrays({value.memory for value in known})

@@ -109,8 +109,8 @@ class Recording:
         self._untidy = 0
 
     def append(self, node: Node) -> None:
-        if node.result is not None:
-            for value in node.outputs:
+        if (result := node.result) is not None:
+            for value in (result,) if type(result) is Value else node.outputs:
                 if value.requires_grad:
                     value.tracked.sequence = compat.next_sequence()
         self.nodes.append(node)
@@ -278,7 +278,9 @@ class Recording:
         """Drop the oldest few, whose memory the next nodes then reuse."""
         count = len(self.nodes) - self.limit + min(self.limit // 4, _SLICE)
         # For each run, the last node to go is enough to name its loop.
-        for site in {n.site.run: n.site for n in self.nodes[:count] if n.kind is not Kind.INPUT}.values():
+        first, last = self.nodes[0], self.nodes[count - 1]
+        going = [last] if first.site.run is last.site.run and not last.live else self.nodes[:count]
+        for site in {n.site.run: n.site for n in going if n.kind is not Kind.INPUT}.values():
             known = self.forgotten.get(site.run)
             if known is None or not any(frame.loops for frame in known.frames):
                 self.forgotten[site.run] = site

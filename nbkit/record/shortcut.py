@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from sys import _getframe
-from types import EllipsisType
+from types import EllipsisType, FrameType
 from typing import Any
 from weakref import ref
 
@@ -18,10 +18,11 @@ from torch import float32, get_default_dtype, is_grad_enabled
 
 from nbkit.compat import any_autocast, is_alias, is_profiling, is_view, next_sequence, version_counter
 from nbkit.graph.live import LiveRole, Tracked
-from nbkit.graph.node import Node, Value, new_memory
-from nbkit.graph.ops import KNOWN, Family, Op, Role, first_argument
+from nbkit.graph.node import USUAL, Kind, Node, Value, new_memory
+from nbkit.graph.ops import KNOWN, Family, Op, Role, describe, first_argument
 from nbkit.graph.packed import SMALL
 from nbkit.graph.structure import leaves
+from nbkit.observe.budget import RECENT, let_go
 from nbkit.observe.finite import CAN_BE_NAN, is_finite, probe
 from nbkit.observe.watch import QUEUE
 from nbkit.record.builder import NO_GRAD, PLAIN, Operands, ambient
@@ -37,6 +38,21 @@ _NO_OPTIONS: dict[str, Any] = {}
 # Options with which a simple op is no longer simple.
 _SPECIAL_OPTIONS = frozenset(["requires_grad", "device", "out"])
 _UNUSUAL = object()
+_GUARD = Kind.GUARD
+
+
+def _make_room(kind: type, names: str) -> None:
+    """Python stores an attribute compactly only if one of the class's first instances had it."""
+    item: object = _new(kind)
+    for name in names.split():
+        setattr(item, name, None)
+
+
+_make_room(
+    Node, "op func args kwargs result site scope ambient repeat kind writes resets optional guard quiet"
+)
+_make_room(Value, "shape dtype device requires_grad site memory tracked name contiguous live")
+_make_room(Tracked, "held weak version kept large examples sequence kept_gradient packed borrowed passed")
 
 
 @dataclass(slots=True)
@@ -44,21 +60,26 @@ class Way:
     """How the calls of one function are recorded."""
 
     op: Op
-    # The method that takes them, unless they are ops that only compute.
-    special: Callable[..., Any] | None = None
+    # It writes its first argument.
+    writes: bool = False
     # It has been seen to share an operand's memory without being a view, as `detach` does.
     aliases: bool = False
+    detaches: bool = False
+    casts: bool = False
+    # Whether it draws, or what else it writes, depends on its arguments.
+    depends: bool = False
+    # The method that takes its calls, unless they run an op.
+    special: Callable[..., Any] | None = None
 
 
 # For each function that the full path has seen.
 WAYS: dict[Any, Way] = {}
-_IGNORED = Way(Op("ignored", Role.IGNORE))
 
 
 class Shortcut(Immediate):
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
-        self.watch, self.table = recording.watch, self.tracker.table
+        self.watch, self.table, self._later = recording.watch, self.tracker.table, recording.budget.later
         # Set by `_template_of`: whether it met an operand that is too large to keep.
         self._large = False
 
@@ -66,31 +87,40 @@ class Shortcut(Immediate):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None, depth: int = 1
     ) -> Any:
         __tracebackhide__ = True
-        way = WAYS.get(func)
-        if way is _IGNORED:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        if way is None or self.reads.waiting or any_autocast() or get_default_dtype() is not float32:
+        if (way := WAYS.get(func)) is None:
             return self._first_time(func, args, kwargs, _getframe(depth))
-        items = args
+        if way.special is not None:
+            return way.special(self, func, args, kwargs, _getframe(depth))
+        if any_autocast() or get_default_dtype() is not float32:
+            return self.dispatch(func, args, kwargs, _getframe(depth))
+        items, writes = args, way.writes
         if kwargs:
-            if kwargs.get("inplace") or not _SPECIAL_OPTIONS.isdisjoint(kwargs):
+            if not _SPECIAL_OPTIONS.isdisjoint(kwargs):
                 return self.dispatch(func, args, kwargs, _getframe(depth))
-            items = (*args, *kwargs.values())
+            writes = writes or kwargs.get("inplace")
+            if not PLAIN.issuperset(map(type, kwargs.values())):
+                items = (*args, *kwargs.values())
 
-        # The operands: plain numbers, and known tensors that nothing has changed. This is `_template_of`, unrolled.
+        # The operands: plain numbers, and known tensors that nothing has changed.
         table = self.table
         template: Template = ()
         large = False
         for item in items:
             if type(item) in PLAIN:
                 pass
-            elif (value := table.get(id(item))) is not None and (
-                (slot := value.tracked).held is item
-                or (slot.kept is item and slot.version is not None and slot.version == version_counter(item))
+            elif (
+                (value := table.get(id(item))) is not None
+                and (slot := value.tracked).examples is None
+                and (
+                    slot.held is item
+                    or (
+                        (slot.kept is item or (slot.weak is not None and slot.weak() is item))
+                        and slot.version is not None
+                        and slot.version == item._version
+                    )
+                )
             ):
-                if slot.examples is not None:
-                    return self.dispatch(func, args, kwargs, _getframe(depth))
-                item = value
+                item, large = value, large or slot.large
             else:
                 self._large = large
                 item, large = self._template_of(item), self._large
@@ -101,51 +131,65 @@ class Shortcut(Immediate):
         stack = recording.stack
         place = stack.place(_getframe(depth))
         op = way.op
-        if place.tags or (op.draws is not None and op.draws(args, kwargs or {})):
+        if (
+            place.tags
+            or (way.depends and _has_effects(op, args, kwargs or {}))
+            or (writes and not (args and type(template[0]) is Value))
+            or (self.reads.waiting and self.reads.watches(template))
+        ):
             return self.dispatch(func, args, kwargs, _getframe(depth))
 
         # Calling the constructors of the node and its value would take a tenth of the time.
         node = _new(Node)
         node.op, node.func, node.site = op.name, func, place
-        node.args, node.kwargs, node.result = template, _NO_OPTIONS, None
-        if kwargs:
+        node.args, node.kwargs, node.result = template, kwargs or _NO_OPTIONS, None
+        if items is not args:
             node.args, node.kwargs = template[: len(args)], dict(zip(kwargs, template[len(args) :]))
         node.scope = stack.scope
         node.repeat = repeat = place.count
         place.count = repeat + 1
-        if not (grad := is_grad_enabled()):
-            node.ambient = NO_GRAD
-        if way.special is not None:
-            return way.special(self, node, place, args, kwargs or _NO_OPTIONS)
+        node.ambient = USUAL if (grad := is_grad_enabled()) else NO_GRAD
+        if writes:
+            self.note_writes(node, template[:1])
+            self.before_write(node, template)
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
             self.fail(node, error, self._operands(items))
             raise
+        if writes and self._wrote_state(node, args[0], result, place):
+            return result
 
-        # The result: one new tensor on the CPU.
+        # The result: one tensor on the CPU, which is new or lies in the first operand's memory.
         watch = self.watch
         try:
             # Sparse, nested and inference tensors raise here, and so does a tuple.
-            shape, version, size = result.shape, version_counter(result), result.nbytes
-            usual = result.is_cpu
-            if view := is_view(result) or way.aliases:
+            shape, version, size = result.shape, result._version, result.nbytes
+            usual, same = result.is_cpu, False
+            for item in items:
+                if item is result:
+                    same = True
+            if view := same or is_view(result) or way.aliases:
                 base = template[0]
-                usual = usual and is_alias(items[0], result) and not watch.spoiled(base)
-                large = base.tracked.large
+                if same:
+                    usual = usual and result is items[0] and self._is_renewed(node, base, result)
+                else:
+                    usual = usual and is_alias(items[0], result)
+                usual = usual and not (watch.troubled and watch.spoiled(base))
+            elif writes:
+                usual = False
         except (AttributeError, RuntimeError, TypeError):
             usual = False
-        for item in items:
-            if item is result:
-                usual = False
         if usual:
             dtype, tracked = result.dtype, (grad or view) and result.requires_grad
+            # A view holds nothing that its base did not.
+            checked = dtype in CAN_BE_NAN and (writes or not view)
             if (tracked or size > SMALL) and is_profiling():
                 usual = False
-            elif view:
-                pass
+            elif not checked:
+                large = view and base.tracked.large
             elif size > SMALL:
-                usual = dtype not in CAN_BE_NAN or is_finite(probe(result))
+                usual = is_finite(probe(result))
             elif large:
                 # Its check cannot wait, since a report would need that operand.
                 usual = False
@@ -154,9 +198,13 @@ class Shortcut(Immediate):
         value = node.result = table[id(result)] = _new(Value)
         value.shape, value.dtype, value.device, value.requires_grad = shape, dtype, _CPU, tracked
         slot = value.tracked = _new(Tracked)
+        slot.held = slot.weak = slot.kept = slot.examples = None
+        slot.large = False
         value.site, value.memory, slot.version = place, base.memory if view else new_memory(), version
         if view:
-            value.contiguous = base.contiguous if way.aliases and _detaches(op) else result.is_contiguous()
+            value.contiguous = base.contiguous if same or way.detaches else result.is_contiguous()
+            if same:
+                self._renew(node, base, value)
         if type(name := place.target) is str:
             value.name = name
             if place.target_is_top:
@@ -175,12 +223,23 @@ class Shortcut(Immediate):
             if view and base.tracked.kept is None and base.tracked.packed is None:
                 slot.weak, slot.borrowed = ref(result), True
                 watch.at_hand.append(result)
+                if checked:
+                    watch.unchecked[shape].append(result.detach() if tracked else result)
+                    watch.waiting.append(node)
+                elif len(watch.at_hand) >= QUEUE:
+                    watch.check()
             else:
                 slot.kept = kept = result.detach() if tracked else result
-                (watch.budget.later if repeat else watch.budget.first).append(value)
-                if not view and dtype in CAN_BE_NAN:
-                    watch.unchecked.append(kept)
-            watch.waiting.append(node)
+                if repeat:
+                    later = self._later
+                    later.append(value)
+                    if len(later) > RECENT:
+                        let_go(later.popleft())
+                else:
+                    watch.budget.first.append(value)
+                if checked:
+                    watch.unchecked[shape].append(kept)
+                watch.waiting.append(node)
             if len(watch.waiting) >= QUEUE:
                 watch.check()
         if len(recording.nodes) > recording.limit:
@@ -196,7 +255,7 @@ class Shortcut(Immediate):
             if PLAIN.issuperset(map(type, item)):
                 return item if kind is not list else item.copy() if len(item) < QUEUE else _UNUSUAL
             inner = [*map(self._template_of, item)]
-            return _UNUSUAL if any(part is _UNUSUAL for part in inner) else kind(inner)
+            return _UNUSUAL if _UNUSUAL in inner else kind(inner)
         if kind is slice:
             return item if PLAIN.issuperset(map(type, (item.start, item.stop, item.step))) else _UNUSUAL
         if (value := self.table.get(id(item))) is None:
@@ -205,32 +264,119 @@ class Shortcut(Immediate):
         if slot.ref() is not item or slot.examples is not None:
             return _UNUSUAL
         if slot.held is None and (slot.version is None or slot.version != version_counter(item)):
-            return _UNUSUAL
+            if slot.version is None or not value.is_weight:
+                return _UNUSUAL
+            slot.version = version_counter(item)
         self._large = self._large or slot.large
         return value
 
     def _operands(self, items: Any) -> Operands:
         return {self.table[id(tensor)]: tensor for tensor in leaves(items, torch.Tensor)}
 
-    def _write(self, node: Node, place: Place, args: Any, kwargs: Any) -> Any:
-        """An op that writes its first argument."""
+    # Results that are an operand. `NodeBuilder.adopt` has the rules.
+
+    def _wrote_state(self, node: Node, tensor: torch.Tensor, result: Any, place: Place) -> bool:
+        """Add the node, if it wrote a weight or set its gradient: that makes no new value."""
+        state = node.args[0]
+        if (result is not None and result is not tensor) or not state.is_weight:
+            return False
+        if node.writes[0] == state.memory:
+            was = state.shape, state.dtype, state.device, state.requires_grad
+            if state.tracked.version is None or was != (
+                tensor.shape,
+                tensor.dtype,
+                tensor.device,
+                tensor.requires_grad,
+            ):
+                return False
+            state.tracked.version = version_counter(tensor)
+        if node.ambient is NO_GRAD:
+            node.ambient = ambient()
+        self.tracker.written.add(node.writes[0])
+        self.recording.append(node)
+        if place.target is not None:
+            self.tracker.name_result(place.target, result, place.target_is_top)
+        return True
+
+    def _is_renewed(self, node: Node, operand: Value, tensor: torch.Tensor) -> bool:
+        """Whether an op that returned its operand plainly makes a new value of it."""
+        if operand.live is not None or (node.ambient is NO_GRAD and torch.is_inference_mode_enabled()):
+            return False
+        slot = operand.tracked
+        if node.writes:
+            return (
+                slot.borrowed or slot.kept is not None or slot.large
+            ) and operand.requires_grad == tensor.requires_grad
+        return node.func not in slot.passed and not WAYS[node.func].casts
+
+    def _renew(self, node: Node, old: Value, new: Value) -> None:
+        if node.writes:
+            self.tracker.written.add(old.memory)
+        else:
+            new.tracked.passed = (*old.tracked.passed, node.func)
+        self.tracker.inherit_name(old, new)
+
+    # Calls that run no op.
+
+    def _ignore(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         __tracebackhide__ = True
-        operands = self._operands((args, kwargs))
-        self.note_writes(node, leaves(first_argument(node.args, node.kwargs), Value))
-        self.before_write(node, operands)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _read(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """A read of sizes or of a type. If its line has read the same before, it gets that guard again."""
+        __tracebackhide__ = True
+        if kwargs or not args or type(value := self._template_of(tensor := args[0])) is not Value:
+            return self.dispatch(func, args, kwargs, caller)
+        recording = self.recording
+        stack = recording.stack
+        place, nodes = stack.place(caller), recording.nodes
         try:
-            result = node.func(*args, **kwargs)
-        except Exception as error:
-            self.fail(node, error, operands)
-            raise
-        return self.record(node, operands, result, place)
+            result = func(*args)
+            read = func, args[1:], result, tensor.shape, value.live and value.live.role
+        except Exception:
+            read = None
+        if read is None or place.tags or (len(args) > 1 and type(args[1]) is not int):
+            return self.dispatch(func, args, kwargs, caller)
+        if (last := place.last_read) is None or last[0] != read:
+            newest = nodes[-1] if nodes else None
+            result = self.dispatch(func, args, kwargs, caller)
+            if not nodes or (made := nodes[-1]) is newest:
+                place.last_read = read, None
+            elif made.kind is Kind.GUARD and made.args[0] is value:
+                place.last_read = read, (made.op, made.func, made.args[1:], made.guard, made.quiet)
+        elif last[1] is not None:
+            node = _new(Node)
+            node.op, node.func, rest, node.guard, node.quiet = last[1]
+            node.args, node.kwargs, node.result, node.site = (value, *rest), _NO_OPTIONS, None, place
+            node.kind, node.scope, node.ambient, node.repeat = _GUARD, stack.scope, USUAL, 0
+            nodes.append(node)
+            if len(nodes) > recording.limit:
+                recording.forget()
+        return result
+
+    def _gradient(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """`tensor.grad`, where there is one. `Autograd.gradient` has the other cases."""
+        __tracebackhide__ = True
+        if type(of := self._template_of(tensor := args[0])) is not Value or not of.is_weight:
+            return self.dispatch(func, args, kwargs, caller)
+        stack = self.recording.stack
+        place = stack.place(caller)
+        if place.tags or place.stretch.clears_gradient or not tensor.is_leaf or tensor.grad is None:
+            return self.dispatch(func, args, kwargs, caller)
+        node = Node("grad", func, (of,), _NO_OPTIONS, None, place)
+        node.ambient, node.scope, node.repeat = ambient(), stack.scope, place.count
+        place.count += 1
+        gradient = self.gradient(node, tensor, of)
+        self.autograd.add_gradient(node, gradient, place)
+        return gradient
 
     # Learning from the full path.
 
-    def _first_time(self, func: Any, args: Any, kwargs: Any, caller: Any) -> Any:
+    def _first_time(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         __tracebackhide__ = True
-        if (op := KNOWN.get(func)) is not None and op.role is Role.IGNORE:
-            WAYS[func] = _IGNORED
+        op = describe(func)
+        if op.role is not Role.COMPUTE:
+            WAYS[func] = Way(op, special=_SPECIAL.get(op.role, Shortcut.dispatch))
         return self.dispatch(func, args, kwargs, caller)
 
     def record(
@@ -247,14 +393,27 @@ class Shortcut(Immediate):
         return result
 
 
+_SPECIAL = {
+    Role.IGNORE: Shortcut._ignore,
+    Role.SIZE: Shortcut._read,
+    Role.LAYOUT: Shortcut._read,
+    Role.GRADIENT: Shortcut._gradient,
+}
+
+
 def _way_for(node: Node) -> Way | None:
     op = KNOWN.get(node.func)
-    if op is None or not op.known or op.role is not Role.COMPUTE or node.opaque or op.name != node.op:
+    if op is None or op.role is not Role.COMPUTE or node.opaque or op.name != node.op:
         return None
-    if op.writes is None and Family.FROM_DATA not in op.family and node.outputs and node.op != "_make_dual":
-        return Way(op)
-    return Way(op, Shortcut._write) if op.writes is first_argument else None
+    if op.writes is first_argument:
+        return Way(op, writes=True, depends=op.draws is not None)
+    if Family.FROM_DATA in op.family or not node.outputs or node.op == "_make_dual":
+        return None
+    depends = op.draws is not None or op.writes is not None
+    return Way(op, detaches=Family.DETACH in op.family, casts=Family.CAST in op.family, depends=depends)
 
 
-def _detaches(op: Op) -> bool:
-    return Family.DETACH in op.family
+def _has_effects(op: Op, args: Any, kwargs: Any) -> bool:
+    if op.draws is not None and op.draws(args, kwargs):
+        return True
+    return op.writes not in (None, first_argument) and op.written(args, kwargs) is not None

@@ -79,10 +79,14 @@ class Tracker:
 
     def rebind(self, tensor: torch.Tensor, old: Value, new: Value) -> None:
         """An op returned the tensor that it was given, which is a new value from now on."""
-        new.memory, new.name, new.tracked.large = old.memory, name_of(old), old.tracked.large
-        if new.name and self.names.get(new.name) is old:
-            self.names[new.name] = new
+        new.memory, new.tracked.large = old.memory, old.tracked.large
+        self.inherit_name(old, new)
         self.bind(tensor, new)
+
+    def inherit_name(self, old: Value, new: Value) -> None:
+        new.name = name = name_of(old)
+        if name and self.names.get(name) is old:
+            self.names[name] = new
 
     def unbind(self, tensor: Any) -> None:
         if self.known(tensor):

@@ -23,10 +23,14 @@ class Place(Site):
 
     # The top of a `with nbkit.mode(...)` block. What called it is shown, and has no other bearing.
     is_root = False
+    # Every op reads these, and slots are found fastest.
+    __slots__ = ("count", "hidden", "last_read", "tags", "target", "target_is_top")
 
     def __init__(self, base: Place | None, stretch: Stretch, run: Run) -> None:
         self.base, self.stretch, self.run = base, stretch, run
         self.count = 0
+        # For the recorder's shortcut: what Python last read here, and the makings of its guard.
+        self.last_read: tuple[object, tuple[Any, ...] | None] | None = None
         self.tags: frozenset[str] = stretch.tags | base.tags if base and base.tags else stretch.tags
         self.hidden = "hidden" in self.tags
         self.target = stretch.target

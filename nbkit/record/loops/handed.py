@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +78,8 @@ class Handed:
             if targets := _targets(spot):
                 variables = naming.locals_of(frame)
                 for source, target, reassigned in targets:
-                    if items := _items(_filled(target, variables, frame.f_globals), known):
+                    filled = _filled(target, variables, frame.f_globals)
+                    if filled is not None and type(filled) is not int and (items := _items(filled, known)):
                         batches.append(Batch(source, items, reassigned))
             frame = frame.f_back
         if batches and (key := _key(node)) is not None:
@@ -129,6 +130,8 @@ def _filled(target: ast.expr, variables: Mapping[str, object], outer: Mapping[st
     if not isinstance(target, ast.Name):
         return None
     item = variables[target.id] if target.id in variables else outer.get(target.id)
+    if type(item) in (str, float):
+        return None
     return item if type(item) is int else _Held(target.id, uncounted(item))
 
 
@@ -157,6 +160,6 @@ def _parts(item: object) -> list[tuple[Hashable, object]]:
         return list(enumerate(item)) if len(item) <= _WIDEST else []
     if isinstance(item, Mapping):
         return list(item.items()) if len(item) <= _WIDEST else []
-    if callable(item) or isinstance(item, (torch.optim.Optimizer, torch.utils.data.DataLoader)):
+    if callable(item) or isinstance(item, (ModuleType, torch.optim.Optimizer, torch.utils.data.DataLoader)):
         return []
     return list(getattr(item, "__dict__", {}).items())[:_WIDEST]

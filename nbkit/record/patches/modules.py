@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from functools import partial
 from itertools import takewhile
+from sys import _getframe
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from nbkit import compat
+from nbkit.compat import mode_at, mode_count
 from nbkit.graph import primitives
 from nbkit.graph.errors import Refusal
 from nbkit.graph.live import Tracked
@@ -23,6 +24,7 @@ from nbkit.record import naming
 from nbkit.record.deferred.graph_mode import GraphMode
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
+from nbkit.record.shortcut import Shortcut
 from nbkit.record.spy import Spy
 from nbkit.record.tracker import new_value
 from nbkit.source.constructors import made_at
@@ -50,26 +52,29 @@ def _construct(recorder: Recorder, place: Place, original: Any, module: Module, 
 def _calling(original: Any, patches: Patches) -> Any:
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        recorder = active()
+        # This is `active()`, without the call if ours is the innermost mode.
+        recorder = mode_at(count - 1) if (count := mode_count()) else None
+        if type(recorder) is not Shortcut:
+            recorder = active()
         # Closed, it can still be called from under another library's patch, which a newer one then covers.
         if recorder is None or patches.closed:
             return original(module, *args, **kwargs)
-        stack = recorder.recording.stack
-        info = recorder.tracker.modules.get(module) or _meet(recorder, module)
-        place = stack.place(sys._getframe(1), info)
+        stack, tracker = recorder.recording.stack, recorder.tracker
+        info = tracker.modules.get(module) or _meet(recorder, module)
+        place = stack.place(_getframe(1), info)
         base, scope = stack.base, stack.scope
         if scope is None and recorder.rebound:
             _read_buffers_anew(recorder, (args, kwargs))
-        if not recorder.runs and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+        if type(recorder) is GraphMode and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
             _refuse_lazy(module, place)
         try:
-            training = module.__dict__["training"]
+            training, plain = module.__dict__["training"], is_torchs and compat.only_forwards(module)
         except KeyError:
-            training = module.training
+            training, plain = module.training, False
         own = Scope(info, scope, place, training)
         stack.base, stack.scope, stack.module_call = place, own, code
         # Two frames fewer to run, and to walk for each op.
-        run = module.forward if is_torchs and compat.only_forwards(module) else partial(original, module)
+        run = module.forward if plain else partial(original, module)
         try:
             result = run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
@@ -77,12 +82,12 @@ def _calling(original: Any, patches: Patches) -> Any:
             raise
         finally:
             stack.base, stack.scope = base, scope
-        value = recorder.tracker.known(result)
+        value = tracker.known(result)
         own.result = value.tracked if value is not None else _identities(recorder, result)
         if args and result is args[0] and value is not None:
             _note_passing(recorder, own, place)
         if place.target is not None:
-            recorder.tracker.name_result(place.target, result, place.target_is_top)
+            tracker.name_result(place.target, result, place.target_is_top)
         return result
 
     code, is_torchs = call.__code__, original is compat.PLAIN_CALL

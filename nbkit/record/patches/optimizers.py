@@ -11,20 +11,26 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
 
 from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Op
 from nbkit.graph.wrappers import unwrapped
+from nbkit.record.builder import PLAIN
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.patches.closure_steps import step_with_closure
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.recording import LastStep
+from nbkit.record.sizes.symbols import with_numbers
+from nbkit.record.tracker import Tracker
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.source.constructors import made_at
 from nbkit.source.stack import Place
+
+_NO_SIZES = PLAIN | {torch.Tensor}
 
 
 def install(patches: Patches) -> None:
@@ -49,9 +55,25 @@ def _looking_up(handlers: dict[str, Callable[..., Any]]) -> Any:
     return getattribute
 
 
+class _Loading(TorchFunctionMode):
+    """Stands in for the recorder while a loader makes a batch, whose many small ops are not recorded."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if args and id(args[0]) in self._tracker.table:
+            self._tracker.expose(args[:1])
+        if kwargs or not _NO_SIZES.issuperset(map(type, args)):
+            args, kwargs = with_numbers((args, kwargs))
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
 def _next_batch(recorder: Recorder, place: Place, original: Any, iterator: object) -> object:
     __tracebackhide__ = True
-    batch = original(iterator)
+    with compat.set_aside(recorder), _Loading(recorder.tracker):
+        batch = original(iterator)
     recorder.recording.handed.loaded(compat.dataset_of(iterator), batch)
     return batch
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.hooks import RemovableHandle
 
 from nbkit import compat
+from nbkit.compat import mode_at, mode_count, pop_mode, push_mode
 from nbkit.graph import primitives
 from nbkit.graph.node import HOOKS, Node
 from nbkit.graph.ops import Op, first_argument
@@ -101,14 +102,14 @@ def _handling(original: Any) -> Any:
 
     def handle(func: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not (count := compat.mode_count()) or not isinstance(mode := compat.mode_at(count - 1), Recorder):
+        if not (count := mode_count()) or not isinstance(mode := mode_at(count - 1), Recorder):
             return original(func, relevant, *args, **kwargs)
-        compat.pop_mode()
+        pop_mode()
         try:
             # The stack is walked from the caller of `F.relu`, two frames up.
             return mode.__torch_function__(func, (), args, kwargs, 3)
         finally:
-            compat.push_mode(mode)
+            push_mode(mode)
 
     return handle
 
