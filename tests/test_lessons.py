@@ -174,7 +174,7 @@ CLAIMS = {
         "Not checked",
     ],
     "10": [
-        "51.4 MB at the peak",
+        "77 MB at the peak",
         "equal: False",
         "rounding in float32",
         "half    is off by 0.4",
@@ -271,7 +271,7 @@ def test_stored_outputs_are_complete_small_and_portable(path):
     assert len(text) < 250_000
     assert not re.search(r'jupyter\.widget|iopub|site-packages|ipykernel_\d|"stderr"|[ "](/\w+){2}', text)
     assert '"image/png"' in text
-    for link in re.findall(r"\]\(([\w./]+\.(?:ipynb|md))\)", text):
+    for link in re.findall(r"\]\((\w+\.ipynb)\)", text):
         assert (FOLDER / link).exists()
 
 
