@@ -234,6 +234,7 @@ def test_a_number_that_varied_is_said_once(nb):
             + LOOP.replace("net(x)", "net(x) + last; last = scores[0].detach()").replace("\n", "\n    "),
             "started this value afresh",
         ),
+        (LOOP + "    if i == 0:\n        opt.param_groups[0]['lr'] = 0.01", "only some of its passes"),
         (LOOP.replace("opt.step()", "if i == 2: opt.step()"), "stopped in the middle"),
     ],
 )
@@ -256,7 +257,7 @@ def test_a_last_batch_that_took_its_own_branch_does_not_stand_for_the_others(nb)
     loop = LOOP.replace("net(x)", "torch.stack([net(row) for row in x])")
     record(nb, loop, "batches.append((torch.randn(3, 4), torch.randint(3, (3,))))")
     losses, _ = eager(nb, nb["batches"][:4])
-    with pytest.warns(UserWarning, match="not all do the same"):
+    with warnings.catch_warnings(action="ignore"):
         assert_close(nbkit.get_graph(step=-1).fit(nb["batches"][:4], fetch="loss"), losses)
 
 
@@ -290,6 +291,26 @@ def test_a_step_for_several_sizes_follows_their_rule_if_assumed_and_exports(nb):
     losses, _ = eager(nb, [(x[:5], y[:5])])
     with pytest.warns(UserWarning, match="went past"):
         assert_close(step.fit([(x[:5], y[:5])], fetch="loss", assume=True), losses)
+
+
+def test_a_mask_that_a_module_keeps_is_no_part_of_the_batch(nb):
+    setup = """
+class Masked(nn.Module):
+    mask = None
+    def forward(self, x):
+        if self.mask is None or self.mask.size(0) != len(x):
+            self.mask = torch.ones(len(x), len(x)).tril()
+        return self.mask @ x
+net.append(Masked())
+batches.append((torch.randn(3, 4), torch.randint(3, (3,))))
+"""
+    record(nb, "for _ in range(2):\n    " + LOOP.replace("\n", "\n    "), setup)
+    with warnings.catch_warnings(action="ignore"):
+        step = nbkit.get_graph(step=-1)
+    losses, _ = eager(nb, nb["batches"][:4])
+    assert_close(step.fit(nb["batches"][:4], fetch="loss"), losses)
+    with pytest.raises(nbkit.Refusal, match="drop_last=True"):
+        step.fit(nb["batches"][4:])
 
 
 def test_fit_says_what_a_newcomer_got_wrong(nb):

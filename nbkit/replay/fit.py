@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import reprlib
 import signal
 import threading
 import warnings
@@ -28,7 +29,7 @@ def check_arguments(batches: object, epochs: object) -> None:
     if isinstance(batches, (Mapping, str)) or not (isinstance(batches, Iterable) or indexed):
         hint = "`range(n)` for a step that draws its own" if isinstance(batches, int) else "`[batch]` for one"
         raise TypeError(
-            f"`batches` is a loader or a list of batches, or {hint}; got a {type(batches).__name__}."
+            f"`batches` is a loader or a list of batches, or {hint}; got {reprlib.repr(batches)}."
         )
     if isinstance(batches, Iterator) and epochs > 1:
         raise ValueError(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from nbkit.graph.depend import descendants
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Node, Value, type_text
 from nbkit.graph.origin import Frame
 from nbkit.graph.step import in_case, size_case
 
@@ -19,7 +19,7 @@ _ASSUME = (
 )
 _LEAVE_OUT = (
     "Python used that size, and the recorded ops hold for no batch like this one.\n"
-    "Leave such batches out, as `drop_last=True` does with a loader's last, or pad them to one size."
+    "Record again at this size, or leave such batches out, as `drop_last=True` does with a loader's last."
 )
 
 
@@ -40,8 +40,10 @@ def way_to_free(nodes: Sequence[Node], guard: Node, fed: Mapping[Value, torch.Te
         changed = {dim: (then, now) for dim, (then, now) in sizes if isinstance(then, int) and then != now}
         if not changed or read.isdisjoint([value, *descendants(nodes, [value])]):
             continue
-        if (found := _as_written(value, nodes)) is None:
-            return _ASSUME if by_rule else _LEAVE_OUT
+        if tensor.dim() != len(value.shape):
+            return f"`{value.name}` was recorded as {type_text(value)}. Feed it with as many dimensions."
+        if (found := _as_written(value, nodes)) is None or _is_fixed_again(guard):
+            return _ASSUME if by_rule and found is None else _LEAVE_OUT
         for dim, change in changed.items():
             usual = (name for name in _NAMES[min(dim, 1) :] if name not in names.values())
             names.setdefault(change, next(usual, f"size{len(names)}"))
@@ -87,6 +89,16 @@ def _as_written(value: Value, nodes: Sequence[Node]) -> tuple[str, Frame] | None
             if found := re.search(r"[(,]\s*\*\*(\w+)", frame.text):
                 return f'{found[1]}["{value.name}"]', frame
     return None
+
+
+def _is_fixed_again(guard: Node) -> bool:
+    """Whether the size is compared or counted through, which a free size does not survive."""
+    source = guard.source
+    start, end = source.columns or (0, 0)
+    before, after = source.text[:start], source.text[end:]
+    return bool(
+        re.search(r"(range\(|[<>]=?|[=!]=)\s*$", before) or re.match(r"(\[-?\d+\])?\s*([<>]|[=!]=)", after)
+    )
 
 
 def _length_read(guard: Node) -> str | None:

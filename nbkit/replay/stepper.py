@@ -241,7 +241,7 @@ def _check_same(first: _Place, second: _Place, batch: object) -> None:
 def _layout(batch: object) -> Hashable:
     if isinstance(batch, (tuple, list)):
         return len(batch)
-    return tuple(batch) if isinstance(batch, Mapping) else type(batch)
+    return tuple(batch) if isinstance(batch, Mapping) else type(batch).__qualname__
 
 
 def _adapted(path: Path, batch: object) -> Path:

@@ -42,9 +42,8 @@ class Batches:
         # The step begins at these, whichever nodes made them.
         self.given = {*self._handed, *self._sliced}
         # After `x, y = get_batch()` the loop's names count, and not those inside that function.
-        for item in (item for batch in self._noted for item in batch.items if item.variable and item.direct):
-            if item.tracked and item.variable and (value := self._values.get(item.tracked)) in self._sliced:
-                self.names[value] = item.variable
+        called = {item.tracked: item.variable for batch in self._noted for item in batch.items if item.direct}
+        self.names |= {value: name for value in self._sliced if (name := called.get(value.tracked))}
 
     def fields(self, kept: Sequence[Node], inputs: Iterable[Value]) -> tuple[list[Field], bool]:
         """The fields among the inputs of the kept nodes, and whether their paths are only their order."""
@@ -89,7 +88,20 @@ class Batches:
 
     def _differs(self, value: Value) -> bool:
         first = next(iter(self._users[value]), None)
-        return not (first and overwrites(first, value)) and self.comparison.varies(value)
+        return (
+            not (first and overwrites(first, value))
+            and self.comparison.varies(value)
+            and not self._is_cached(value)
+        )
+
+    def _is_cached(self, value: Value) -> bool:
+        """Whether a module made it from nothing in an earlier pass and kept it, as it may a mask."""
+        maker = self.program.producer.get(value)
+        if maker is None or maker.scope is None:
+            return False
+        return all(
+            node.kind is Kind.OP and not node.random for node in dependencies(self.program.nodes, [value])
+        )
 
     def _from_loaders(self) -> dict[Value, Field]:
         loop = self.comparison.steps.loop.syntax

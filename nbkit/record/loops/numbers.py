@@ -106,13 +106,13 @@ class Numbers:
         columns = list(zip(*(numbers_in(case.by_part[self.step.part[node]]) for case in self.cases.values())))
         new: list[object] = list(ours)
         for i, column in enumerate(columns):
-            other = next((number for number in column if not same_numbers(number, column[0])), None)
-            if other is None or i in varying:
+            unlike = next((number for number in column if not same_numbers(number, column[0])), None)
+            if unlike is None or i in varying:
                 continue
             if node.kind is Kind.OP and all(type(number) in (int, float, range) for number in column):
                 new[i] = self._look_up(column, node.site)
             else:
-                varying[i] = (column[0], other)
+                varying[i] = (column[0], unlike)
         if varying:
             self.frozen[node] = next(iter(varying.values()))
         if not any(isinstance(item, Value) for item in new):

@@ -21,7 +21,7 @@ def remarks(
     frozen = {node.source: (node, pair) for node, pair in numbers.frozen.items()}
     found = {
         "A Python number varied between the recorded passes, and the step keeps it as it was in this one": [
-            f"{node.site.quote()}  ({a!s:.20} and {b!s:.20})" for node, (a, b) in frozen.values()
+            f"{_quote(node)}  ({a!s:.20} and {b!s:.20})" for node, (a, b) in frozen.values()
         ],
         "The step leaves out what the loop did in only some of its passes, or between epochs": _lines(
             _left_out(comparison, kept)
@@ -54,13 +54,23 @@ def _flush_after_loop(step: Stretch) -> list[Node]:
 
 
 def _lines(found: Iterable[Node | Value]) -> list[str]:
-    return list(dict.fromkeys(item.site.quote() for item in found))
+    return list(dict.fromkeys(map(_quote, found)))
+
+
+def _quote(item: Node | Value) -> str:
+    """An option that is set by hand is only noticed at the optimizer's next step."""
+    by_hand = isinstance(item, Node) and item.func is primitives.set_options
+    return (
+        f"a change of the learning rate or another option, before {item.site.quote()}"
+        if by_hand
+        else item.site.quote()
+    )
 
 
 def _left_out(comparison: Comparison, kept: Sequence[Node]) -> list[Node]:
     step, steps, training = comparison.step, comparison.steps, comparison.step.training
-    own = {training.line(node) for node in kept if node in step.part}
-    own.update(training.line(node) for other in steps.held for node in _flush_after_loop(other))
+    own = {(training.line(node), node.op) for node in kept if node in step.part}
+    own.update((training.line(node), node.op) for other in steps.held for node in _flush_after_loop(other))
     outer = loops_around(place_of(step.body[-1]))[1:2]
     every = {training.line(node) for node in step.body if comparison.is_regular(node)}
     # A model that is evaluated in training mode changes its running statistics.
@@ -80,7 +90,9 @@ def _left_out(comparison: Comparison, kept: Sequence[Node]) -> list[Node]:
     return [
         node
         for node in later
-        if matters(node) and training.line(node) not in own and any(o.holds(place_of(node)) for o in outer)
+        if matters(node)
+        and (training.line(node), node.op) not in own
+        and any(o.holds(place_of(node)) for o in outer)
     ]
 
 

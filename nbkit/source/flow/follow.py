@@ -164,7 +164,7 @@ class _Follower(Spread):
         way = MANY
         for inner in activation.outward():
             for caller, where in inner.callers[:1]:
-                if caller.library and (around := loops_of(where)):
+                if caller.library and isinstance(where, Spot) and (around := loops_of(where)):
                     # The user gets nothing before this loop is over, so no step inside it depends on that.
                     span = span_of(around[0])
                     way = Way(many=True, ends=Loop(where.source.file, span.start[0], span.end[0]))
