@@ -267,3 +267,13 @@ def test_a_nodes_cost_is_measured_on_request():
     assert "Cost Measure" in details(explorer)
     explorer._act("measure")
     assert re.search(r"Cost forward .* FLOPs 250 .*result 100 B", details(explorer))
+
+
+def test_a_fed_value_does_not_pass_for_its_op_and_an_updated_weight_says_when_it_held_that(nb):
+    nb("%immediate_on\nw, x = torch.tensor(2.0, requires_grad=True), torch.tensor(3.0)\n(w * x).backward()")
+    nb("torch.optim.SGD([w], 0.5).step()")
+    explorer = nb("%explore x=torch.tensor(7.0)")
+    assert box(explorer, "fed") == box(explorer, "x") and "tensor(3.0)" not in explorer.picture
+    assert "at first 0.5<" in explorer.picture
+    explorer._act("reset")
+    assert "tensor(3.0)" in explorer.picture and "now 0.5<" in explorer.picture

@@ -196,6 +196,25 @@ def test_the_slider_follows_the_arrows_and_shows_each_step_while_dragged(page):
     page.mouse.up()
 
 
+def test_the_end_of_the_slider_is_the_end_of_the_backward_pass_and_step_then_starts_again(page):
+    page.get_by_role("slider").press("End")
+    expect(page.locator(".nbkit-count")).to_have_text(re.compile(r"backward, (\d+) of \1$"))
+    page.get_by_role("button", name="Restart", exact=True).click()
+    expect(page.locator(".nbkit-count")).to_have_text(re.compile("^1 of"))
+
+
+def test_an_address_can_be_searched_and_copied(page):
+    search = page.locator(".nbkit-viewer [type=search]")
+    search.fill("block.inner")
+    search.press("Enter")
+    expect(details(page).locator("h4")).to_contain_text("inner = exp")
+    address = details(page).locator(".nbkit-address").inner_text()
+    page.get_by_label("Copy the address").click()
+    search.fill("")
+    search.press("Control+v")
+    expect(search).to_have_value(address)
+
+
 def is_in_sight(page, target):
     inner, outer = target.bounding_box(), page.locator(".nbkit-canvas").bounding_box()
     return all(

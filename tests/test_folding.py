@@ -320,12 +320,14 @@ def test_the_gradients_path_goes_through_plumbing():
 
 
 def test_a_result_that_was_overwritten_through_a_view_says_so(nb):
-    nb(
-        "%immediate_on\ndoubled = torch.ones(2) * 2\nfirst = doubled[:1]\nfirst.zero_()\ntotal = doubled.sum()"
-    )
-    assert Picture(nb("%graph total")).boxes[1][1] in ("now [0, 2]", "[2, 2]")
+    nb("%immediate_on\ndoubled = torch.ones(2) * 2\nbefore = doubled.sum()")
+    nb("first = doubled[:1]\nfirst.zero_()\ntotal = doubled.sum()")
+    for target in ("total", "before"):
+        assert Picture(nb(f"%graph {target}")).boxes[1][1] in ("now [0, 2]", "[2, 2]")
 
 
 def test_a_call_keeps_its_dim_and_loses_its_defaults():
     graph = nbkit.trace(lambda many_images: many_images.sum(dim=1, keepdim=True).norm(), torch.ones(9, 9))
     assert Picture(graph).titles[1:] == ["sum(many_images, dim=1)", "output = norm(…)"]
+    # Torch wraps a built-in for this one, which has no signature to ask.
+    assert Picture(nbkit.trace(lambda x: x**2, torch.ones(9))).titles[1] == "output = x ** 2"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from nbkit.observe.costs import Cost
 from nbkit.observe.trace import Trace
 from nbkit.record import modes
 from nbkit.record.outdated import outdated_nodes
+from nbkit.record.recording import Recording
 from nbkit.replay.replayer import Replayer
 
 
@@ -43,13 +45,12 @@ class Drawing:
         if options.color and (timed := options.color == "time") not in self._costs:
             self._costs[timed] = node_costs(self.replayer, timed=timed)
         costs = self._costs[options.color == "time"] if options.color else {}
-        notes = Notes(self.mistakes, self.failed, self._outdated(), costs, self.whole, self.one_call)
+        notes = Notes(self.mistakes, self.failed, costs=costs, whole=self.whole, one_call=self.one_call)
+        if self.trace is (recording := workspaces.recording_of()).trace:
+            notes = replace(notes, outdated=self._outdated(recording), written=recording.tracker.written)
         return Outline(self.program, self.trace, notes, options)
 
-    def _outdated(self) -> Mapping[Node, str]:
-        recording = workspaces.recording_of()
-        if self.trace is not recording.trace:
-            return {}
+    def _outdated(self, recording: Recording) -> Mapping[Node, str]:
         workspaces.read_variables()
         found = outdated_nodes(recording, self.program.nodes)
         return {node: str(mark) if mark.is_cause else "" for node, mark in found.items()}

@@ -73,7 +73,9 @@ def label(outline: Outline, box: Box) -> Label:
 
 
 def single(outline: Outline, node: Node) -> Label:
-    if node.func is resume:
+    if node.kind is Kind.OP and node.outputs and outline.fed.issuperset(v.tracked for v in node.outputs):
+        made = Label(node.name or node.op, "fed", "input", joint="  ")
+    elif node.func is resume:
         made = Label(node.name or "", "from the step before", "state", joint="  ")
     elif averages_gradients(node):
         made = Label("", f"{node.op}: {text.count(len(node.inputs), 'gradient')}", "effect")
@@ -132,7 +134,11 @@ def _result_rows(outline: Outline, node: Node, letters: float = math.inf) -> lis
     contents = text.numbers(tensor)
     if contents is None or tensor is None or len(contents) > letters or tensor.ndim > 2:
         return [("detail", text.shape(value))]
-    rows = [("value", f"now {contents}" if outline.is_read_now(value) else contents)]
+    if outline.is_read_now(value):
+        contents = f"now {contents}"
+    elif outline.replayed and value.is_weight and value.memory in outline.written:
+        contents = f"at first {contents}"
+    rows = [("value", contents)]
     gradient, held = outline.trace.gradient(value), outline.held.get(value)
     if gradient is not None and text.numbers(gradient):
         rows.append(("gradient", f"grad {text.numbers(gradient)}"))

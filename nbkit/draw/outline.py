@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -44,6 +44,8 @@ class Notes:
     whole: Program | None = None
     # The module was asked for by its address, which means one call: the last in the program.
     one_call: bool = False
+    # The memories that anything recorded has written, which may be more than the program writes.
+    written: Container[int] = ()
 
 
 class Link(NamedTuple):
@@ -60,6 +62,8 @@ class Outline:
         self.program, self.trace, self.notes, self.options = program, trace, notes, options
         # In a trial: what each leaf's `.grad` held before the backward pass that added to it.
         self.held: Mapping[Value, torch.Tensor | None] = {}
+        # In a trial: the values that were replaced.
+        self.fed: set[Tracked] = set()
         shown = worth_drawing(program, {*notes.marks, notes.failed})
         self.ops = [node for node in shown if not is_source(node) and node.func is not carry]
         outer: set[ModuleInfo] = set()
@@ -121,9 +125,10 @@ class Outline:
     @cached_property
     def _overwritten(self) -> set[Tracked]:
         """The results that a later op wrote to. If it did so through a view, the recorder has no copy."""
-        written: set[int] = set()
+        used = {value.memory for value in self.program.producer}
+        written = {memory for memory in used - self.written if memory in self.notes.written}
         found: set[Tracked] = set()
-        for node in reversed((self.notes.whole or self.program).nodes):
+        for node in reversed(self.program.nodes):
             found.update(value.tracked for value in node.outputs if value.memory in written)
             written.update(node.writes)
         return found
@@ -148,7 +153,10 @@ class Outline:
 
     def address(self, value: Value) -> str:
         whole = self.notes.whole or self.program
-        return (whole if whole.own(value) in whole.producer else self.program).addresses.of(value)
+        program = whole if whole.own(value) in whole.producer else self.program
+        address, node = program.addresses.of(value), program.producer.get(program.own(value))
+        # `attn.softmax` says more than `attn.weights#3`.
+        return program.addresses.of(value, node.op) if node and "#" in address else address
 
     @cached_property
     def carried(self) -> list[tuple[Node, Node]]:

@@ -81,7 +81,9 @@ def short_text(node: Node, names: Mapping[Value, str]) -> str:
 
 def _without_defaults(node: Node) -> dict[str, Any]:
     """Torch's Python functions pass on all their options, typed or not."""
-    parameters = inspect.signature(node.func).parameters if inspect.isfunction(node.func) else {}
+    parameters = (
+        inspect.signature(node.func, follow_wrapped=False).parameters if inspect.isfunction(node.func) else {}
+    )
     defaults = {key: parameter.default for key, parameter in parameters.items()}
     return {
         key: option

@@ -64,25 +64,22 @@ def _chosen(
     """The graph that a line asks for, set to display with these options."""
     from nbkit.draw.options import Options
 
-    names = args.names
+    names, module = args.names, None
     with modes.paused():
-        # After a long loop the whole graph takes seconds, and a plain picture of variables does without it.
         workspaces.read_variables()
-        plain = not (backward or options.get("module")) and set(names) <= set(
-            workspaces.recording_of().tracker.names
-        )
-        whole = nbkit.get_graph(*names, step=args.step) if plain else nbkit.get_graph()
-        module = _module_named(whole._program, names)
-        if module is not None and module not in whole._program.addresses.index.calls:
-            # A ModuleList is never called, so it has no result to prune to.
-            names = []
-        chosen = (
-            nbkit.get_graph(*names, step=args.step)
-            if (names or args.step is not None) and not plain
-            else whole
-        )
-        if backward and names:
-            chosen = nbkit.Graph(with_backward(whole._program, chosen._program, updates), whole._trace)
+        variables = workspaces.recording_of().tracker.names
+        if not (backward or options.get("module")) and all(name in variables for name in names):
+            # After a long loop the whole graph takes seconds, and a plain picture does without it.
+            whole = chosen = nbkit.get_graph(*names, step=args.step)
+        else:
+            whole = nbkit.get_graph()
+            module = _module_named(whole._program, names)
+            if module is not None and module not in whole._program.addresses.index.calls:
+                # A ModuleList is never called, so it has no result to prune to.
+                names = []
+            chosen = nbkit.get_graph(*names, step=args.step) if names or args.step is not None else whole
+            if backward and names:
+                chosen = nbkit.Graph(with_backward(whole._program, chosen._program, updates), whole._trace)
     if startup:
         chosen, module = chosen.startup, None
     last = workspaces.current()._incidents.replay

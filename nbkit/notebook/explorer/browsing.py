@@ -118,7 +118,7 @@ class Browsing:
     # Their parts.
 
     def _show_recording(self) -> None:
-        self.outline.trace, self.outline.held = self.drawing.trace, {}
+        self.outline.trace, self.outline.held, self.outline.fed = self.drawing.trace, {}, set()
         self.timeline: Timeline | None = None
         self.step: int | None = None
         # How the trial's start differs from the recording's.
@@ -131,13 +131,15 @@ class Browsing:
             self.timeline = Timeline(self.outline, trial)
             passes = list(trial.chain.held.values())
             self.outline.trace = trial.trace
+            program = self.outline.program
+            self.outline.fed = {at.value.tracked for name in self.feed for at in program.locate_fed(name)}
             self.outline.held = {
                 value: held.get(value)
                 for backward, held in trial.chain.held.items()
                 for step in trial.chain.passes[backward].values()
                 for value in step.paths
             }
-            changed = [v for v in changed_since_recorded(self.outline.program) if v.name not in self.feed]
+            changed = [v for v in changed_since_recorded(program) if v.name not in self.feed]
             self.notice = _notice(changed, list(passes[0]) if passes else [])
             self._refold(self.view.folds)
         return self.timeline

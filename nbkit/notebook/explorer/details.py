@@ -114,7 +114,7 @@ class Details:
         )
 
     def _name(self, value: Value) -> str:
-        return labels.short_name(self.node, value) if value.name else self.outline.address(value)
+        return (value.name or self.outline.address(value)).removeprefix(f"{self.node.module}.")
 
     def _link(self, words: str, node: Node) -> str:
         return link(words, self.outline.program.nodes.index(node))
@@ -157,7 +157,7 @@ class Details:
             source = sources.get(value)
             contents = brief(outline.trace.tensor(value)) if source is None or self._has_run(source) else ""
             if source is not None and value not in source.outputs:
-                contents = f"as `{source.op}` left it"
+                contents = f"as {source.op} left it"
             elif contents and outline.is_read_now(value):
                 contents = f"now {contents}"
             name = self._name(value)

@@ -15,7 +15,11 @@ Classes = dict[str, list[str]]
 def scene(browsing: Browsing) -> dict[str, Any]:
     """A toggle and a problem are told once."""
     view, timeline, node = browsing.view, browsing.timeline, browsing.selected
-    selected = [view.box_of[node].id] if node is not None and node in view.box_of else []
+    shown = node
+    if node is not None and node not in view.box_of and node in browsing.outline.home:
+        # An input inside a folded box.
+        shown = browsing.outline.ops[browsing.outline.home[node].start]
+    selected = [view.box_of[shown].id] if shown is not None and shown in view.box_of else []
     toggled = [id for id, group in view.groups.items() if group is browsing.toggled]
     matches = dict.fromkeys(view.box_of[match].id for match in browsing.matches if match in view.box_of)
     steps = len(timeline.moments if timeline else browsing.outline.home)
