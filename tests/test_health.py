@@ -118,7 +118,7 @@ def test_fit_keeps_the_same_history(nb):
 
 
 def test_with_no_training_it_says_what_to_do(nb):
-    assert str(nb("%health")).startswith("No training has been recorded. Run your loop after `%immediate_on`")
+    assert str(nb("%health")).startswith("There are no vital signs: no training loop has run.")
 
 
 def test_the_report_keeps_no_model_alive(nb):

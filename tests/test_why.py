@@ -168,7 +168,7 @@ def test_a_later_nan_comes_before_an_earlier_failure(nb):
 def test_several_mistakes_are_listed_and_marked(nb):
     nb("out = nn.Linear(2, 1)(torch.ones(3, 2))\nfirst = (out - torch.ones(3)).square().mean()")
     nb("second = F.binary_cross_entropy_with_logits(out.sigmoid(), torch.ones(3, 1))")
-    assert str(nb("%why")).splitlines()[-1] == "Also: sigmoid applied twice, at In[4], line 1."
+    assert str(nb("%why")).splitlines()[-1] == "Also, at In[4], line 1: sigmoid is applied twice."
     assert nb("%why second").node.name == "second"
     found = nbkit.get_graph()._drawing.mistakes
     assert list(found.values()) == ["broadcasts to every pair", "sigmoid applied twice"]

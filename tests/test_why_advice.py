@@ -5,20 +5,7 @@ edits that follow that advice, each as `old => new`.
 """
 
 import pytest
-
-SETUP = """\
-torch.manual_seed(0)
-%immediate_on --i-know --fresh
-points = torch.randn(48, 4)
-labels = points[:, :3].argmax(dim=1)
-def train(model, opt, steps=20, x=points, y=labels, loss_of=F.cross_entropy):
-    for step in range(steps):
-        opt.zero_grad()
-        loss = loss_of(model(x), y)
-        loss.backward()
-        opt.step()
-def adam(model, lr=0.03):
-    return torch.optim.Adam(model.parameters(), lr=lr)"""
+from why_cases import ask, cases
 
 CASES = """
 == an update that rebinds its weight
@@ -238,12 +225,23 @@ normal_(layer.weight, std=1.5) => kaiming_normal_(layer.weight)
 == targets that are shuffled apart
 net = nn.Linear(4, 3)
 opt = adam(net, 0.01)
-for step in range(100):
+for step in range(3):
     y = labels[torch.randperm(48)]  # cause
     opt.zero_grad(); F.cross_entropy(net(points), y).backward(); opt.step()
--> Likely mistake: the loss stays at chance
+-> Likely mistake: the inputs and the targets are shuffled apart
 says paired with its own target
 [torch.randperm(48)] => .clone()
+
+== two loaders that each shuffle
+net, inputs = nn.Linear(4, 3), DataLoader(points, 48, shuffle=True)
+targets = DataLoader(labels, 48, shuffle=True)  # cause
+opt = adam(net, 0.01)
+for epoch in range(100):
+    for x, y in zip(inputs, targets):
+        opt.zero_grad(); F.cross_entropy(net(x), y).backward(); opt.step()
+-> Likely mistake: the loss stays at chance
+says paired with its own target
+zip(inputs, targets) => DataLoader(TensorDataset(points, labels), 48, shuffle=True)
 
 == a forgotten batch_first
 rnn, head = nn.GRU(1, 8), nn.Linear(8, 3)  # cause
@@ -387,6 +385,336 @@ train(net, adam(net))
 says `nn.ModuleList(...)`
 [nn.Linear(4, 4), nn.Linear(4, 4)] => nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
 
+== an optimizer of an earlier model
+net = mlp()
+opt = adam(net)  # cause
+net = mlp(h=8)
+train(net, opt, 3)
+-> Likely mistake: the optimizer never updates `net.0.weight` and 3 more
+says holds the weights of another model
+net, opt, 3 => net, adam(net), 3
+
+== a plain tensor in a model
+class Net(nn.Linear):
+    def forward(self, x):
+        return super().forward(x @ self.mix)
+net = Net(4, 3)
+net.mix = torch.eye(4, requires_grad=True)  # cause
+train(net, adam(net), 3)
+-> Likely mistake: the optimizer never updates a plain tensor of `net`
+says `nn.Parameter(...)`
+torch.eye(4, requires_grad=True) => nn.Parameter(torch.eye(4))
+
+== a parameter that is converted
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.mix = nn.Parameter(torch.eye(4).double()).float()  # cause
+    def forward(self, x):
+        return super().forward(x @ self.mix)
+net = Net()
+train(net, adam(net), 3)
+-> Likely mistake: the optimizer never updates a parameter that was converted after it was made
+says wrap it last
+.double()).float() => .double().float())
+
+== a layer whose result is dropped
+class Net(nn.Linear):
+    def forward(self, x):
+        hidden = self.first(x).relu()  # cause
+        return super().forward(x)
+net = Net(4, 3); net.first = nn.Linear(4, 4)
+train(net, adam(net), 3)
+-> Likely mistake: no gradient reaches `net.first.weight` and 1 more
+says Pass that result on
+forward(x) => forward(hidden)
+
+== a threshold between two layers
+net = nn.ModuleList([nn.Linear(4, 8), nn.Linear(8, 3)])
+train(lambda x: net[1]((net[0](x) > 0).float()), adam(net), 3)  # cause
+-> Likely mistake: no gradient reaches `net.0.weight` and 1 more
+says such as `sigmoid`
+(net[0](x) > 0).float() => net[0](x).sigmoid()
+
+== a weight that an update by hand leaves out
+w1 = torch.randn(4, 8, requires_grad=True)  # cause
+w2 = torch.zeros(8, 3, requires_grad=True)
+for step in range(12):
+    F.cross_entropy((points @ w1).tanh() @ w2, labels).backward()
+    for w in [w2]:
+        w.data -= 0.1 * w.grad; w.grad = None
+-> Likely mistake: nothing updates `w1`
+says Update it with the others
+[w2] => [w1, w2]
+
+== a model that is made in the loop
+for step in range(12):
+    net = nn.Linear(4, 3); opt = sgd(net)  # cause
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step()
+-> Likely mistake: the model is made anew on every pass, so it forgets what it has learned
+says before the loop
+net = nn.Linear(4, 3); opt = sgd(net) => pass
+for step => net = nn.Linear(4, 3); opt = sgd(net)\\nfor step
+
+== no backward pass
+net = mlp(); opt = adam(net)
+for step in range(5):
+    loss = F.cross_entropy(net(points), labels)  # cause
+    opt.zero_grad(); loss.backward; opt.step()
+-> Likely mistake: the optimizer steps, but no backward pass gives it gradients
+says `loss.backward()`
+loss.backward; => loss.backward();
+
+== a step outside the loop
+net = mlp(); opt = adam(net)
+for step in range(12):
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward()
+opt.step()  # cause
+-> Likely mistake: most gradients are thrown away unused
+says Indent it
+opt.step() =>     opt.step()
+
+== an accumulation that is cleared on every pass
+net = mlp(); opt = adam(net)
+for step in range(12):
+    opt.zero_grad()  # cause
+    F.cross_entropy(net(points), labels).backward()
+    if step % 4 == 3: opt.step()
+-> Likely mistake: most gradients are thrown away unused
+says only after that update
+opt.zero_grad() => pass
+opt.step() => opt.step(); opt.zero_grad()
+
+== parameters that are used up
+net = mlp()
+weights = net.parameters()  # cause
+for step in range(12):
+    net.zero_grad(); F.cross_entropy(net(points), labels).backward()
+    for w in weights:
+        w.data -= 0.1 * w.grad
+-> Likely mistake: most gradients are thrown away unused
+says keep a `list`
+net.parameters() => list(net.parameters())
+
+== a second optimizer that never steps
+body, head = nn.Linear(4, 8), nn.Linear(8, 3)
+first, second = adam(body), adam(head)
+for step in range(20):
+    first.zero_grad(); second.zero_grad()  # cause
+    F.cross_entropy(head(body(points)), labels).backward(); second.step()
+-> Likely mistake: only one of the optimizers steps
+says on each of them
+second.step() => first.step(); second.step()
+
+== a gradient that is None in an update by hand
+w = torch.ones(4, requires_grad=True)
+for step in range(3):
+    (points @ w).square().mean().backward()
+    with torch.no_grad():
+        w = w - 0.1 * w.grad  # cause
+    w.grad.zero_()
+-> AttributeError at In[3], line 6: 'NoneType' object has no attribute 'zero_'
+says `w -= ...`
+w = w - => w -=
+
+== an update with the wrong sign
+w = torch.zeros(4, requires_grad=True)
+for step in range(12):
+    ((points @ w - points[:, 0]) ** 2).mean().backward()
+    w.data += 0.1 * w.grad  # cause
+    w.grad = None
+-> Likely mistake: the update goes uphill
+says Subtract the gradient
++= => -=
+
+== a log-likelihood with no minus sign
+net = mlp()
+train(net, adam(net), loss_of=lambda s, y: s.softmax(1)[torch.arange(48), y].log().mean())  # cause
+-> Likely mistake: the loss lacks its minus sign
+says Put a minus sign
+y: s => y: -s
+
+== a scheduler that steps after each batch
+net = mlp(); opt = sgd(net, 0.05)
+schedule = torch.optim.lr_scheduler.StepLR(opt, 2, gamma=0.1)
+for step in range(40):
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step()
+    schedule.step()  # cause
+-> Likely mistake: the updates change next to nothing
+says once in an epoch
+schedule.step() => if step % 20 == 19: schedule.step()
+
+== a warm-up that never steps
+net = mlp(); opt = adam(net)
+schedule = torch.optim.lr_scheduler.LambdaLR(opt, lambda step: min(step / 5, 1))  # cause
+for step in range(12):
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step()
+-> Likely mistake: the updates change nothing
+says after each update
+opt.step() => opt.step(); schedule.step()
+
+== clipping to nothing
+net = mlp(); opt = sgd(net)
+for step in range(12):
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward()
+    nn.utils.clip_grad_norm_(net.parameters(), 1e-7)  # cause
+    opt.step()
+-> Likely mistake: the updates change next to nothing
+says a norm of 1
+1e-7 => 1
+
+== updates that bfloat16 rounds away
+net = mlp().bfloat16()  # cause
+train(net, sgd(net, 2e-4), x=points.bfloat16())
+-> nothing
+says in float32
+.bfloat16() => .float()
+
+== a momentum above 1
+net = mlp(o=1, act=nn.Tanh)
+opt = torch.optim.SGD(net.parameters(), lr=0.01, momentum=1.2)  # cause
+train(net, opt, 60, y=points[:, :1], loss_of=F.mse_loss)
+-> Likely mistake: the steps are too large for the weights
+says `momentum=0.9`
+1.2 => 0.9
+
+== too much weight decay
+net = mlp()
+opt = torch.optim.SGD(net.parameters(), lr=0.1, weight_decay=5.0)  # cause
+train(net, opt, 30)
+-> Likely mistake: the loss stays at chance
+says `weight_decay=1e-4`
+5.0 => 1e-4
+
+== an input that whole-number division wipes out
+raw = torch.randint(255, (48, 4))
+x = (raw // 255).float()  # cause
+net = mlp()
+train(net, adam(net), x=x, y=raw[:, :3].argmax(1))
+-> Likely mistake: the loss stays at chance
+says `floordiv` throws away
+// => /
+
+== pixels into a tanh
+pixels = 1000 + 300 * points  # cause
+net = mlp(act=nn.Tanh)
+train(net, sgd(net), x=pixels)
+-> Likely mistake: `net.0` is saturated from the start
+says `(pixels - pixels.mean(0)) / pixels.std(0)`
+x=pixels => x=(pixels - pixels.mean(0)) / pixels.std(0)
+
+== weights that all start equal
+net = mlp(act=nn.Tanh)
+for p in net.parameters(): nn.init.constant_(p, 0.1)  # cause
+train(net, sgd(net))
+-> Likely mistake: the 16 units of `net.0` are all the same
+says small random numbers
+constant_(p, 0.1) => normal_(p, std=0.1)
+
+== scores that are scaled up
+net = mlp()
+train(lambda x: net(x) * 100, adam(net, 0.001))  # cause
+-> Likely mistake: the model starts out far too confident
+says as the last layer made them
+* 100, => * 1,
+
+== a dropout that drops everything
+net = mlp(act=lambda: nn.Dropout(1.0))  # cause
+train(net, adam(net))
+-> Likely mistake: the gradient of `net.0` is zero
+says `p=0.1`
+1.0 => 0.1
+
+== a cross entropy of one class
+net = nn.Linear(4, 1)  # cause
+train(net, adam(net), 3, y=(points[:, :1] > 0).float(), loss_of=F.cross_entropy)
+-> with only one class, the loss is always 0
+says `binary_cross_entropy_with_logits`
+F.cross_entropy => F.binary_cross_entropy_with_logits
+
+== a sigmoid that cannot reach its targets
+net = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())  # cause
+train(net, adam(net), 3, y=50 + points[:, :1], loss_of=F.mse_loss)
+-> the sigmoid before it can never reach the targets
+says Remove it
+nn.Sigmoid() => nn.Identity()
+
+== a view that puts channels first
+images, net = torch.randn(8, 4, 4, 3), nn.Sequential(nn.Conv2d(3, 3, 4), nn.Flatten())
+moved = images.view(8, 3, 4, 4)  # cause
+train(net, adam(net), 3, moved, labels[:8])
+-> Likely mistake in `moved` (view): it scrambles the numbers
+says `.permute(0, 3, 1, 2)`
+view(8, 3, 4, 4) => permute(0, 3, 1, 2)
+
+== a forgotten batch_first in a language model
+words, embed, head = torch.randint(7, (8, 6)), nn.Embedding(7, 4), nn.Linear(8, 7)
+rnn = nn.LSTM(4, 8)  # cause
+F.cross_entropy(head(rnn(embed(words[:, :-1]))[0]).flatten(0, 1), words[:, 1:].flatten()).backward()
+-> the samples of a batch influence one another
+says `batch_first=True`
+LSTM(4, 8) => LSTM(4, 8, batch_first=True)
+
+== a mask that is off by one
+words, attend = torch.randn(3, 6, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+future = torch.ones(6, 6).triu(2).bool()  # cause
+attend(words, words, words, attn_mask=future)
+-> the mask does not hide what it should
+says Lower the `diagonal`
+triu(2) => triu(1)
+
+== a padding mask that is the wrong way round
+ids, words = torch.tensor([[3, 4, 5, 0, 0], [1, 2, 0, 0, 0]]), torch.randn(2, 5, 8)
+real = ids != 0  # cause
+nn.MultiheadAttention(8, 2, batch_first=True)(words, words, words, key_padding_mask=real)
+-> the mask does not hide what it should
+says shows only the padding
+mask=real => mask=~real
+
+== a padding mask on the rows
+words, padding = torch.randn(3, 5, 4), torch.arange(5) >= torch.tensor([2, 5, 3])[:, None]
+scores = (words @ words.mT).masked_fill(padding[..., None], -1e9)  # cause
+out = scores.softmax(-1) @ words
+-> the mask does not hide what it should
+says `.mT`
+padding[..., None] => padding[..., None].mT
+
+== scores that are set to zero
+words, future = torch.randn(3, 5, 4), torch.ones(5, 5).triu(1).bool()
+scores = words @ words.mT
+scores[:, future] = 0  # cause
+out = scores.softmax(-1) @ words
+-> the mask does not hide what it should
+says float("-inf")
+scores[:, future] = 0 => scores = scores.masked_fill(future, float("-inf"))
+
+== a decoder's mask of floats
+words, model = torch.randn(3, 5, 8), nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+future = torch.ones(5, 5).triu(1)  # cause
+model(words, words, tgt_mask=future)
+-> the mask does not hide what it should
+says `future == 1`
+mask=future => mask=future == 1
+
+== training that goes on after eval
+net = nn.Sequential(nn.Dropout(), nn.Linear(4, 3))
+for epoch in range(2):
+    train(net, adam(net), 2)
+    net.eval()  # cause
+    loss = F.cross_entropy(net(points), labels)
+-> Likely mistake: `net` goes on training in evaluation mode
+says `net.train()`
+    train(net =>     net.train(); train(net
+
+== dropout in a plain function
+net = nn.Linear(4, 3)
+with torch.no_grad():
+    scores = net(F.dropout(points, 0.5))  # cause
+    loss = F.cross_entropy(scores, labels)
+-> dropout stays on in an evaluation
+says `training=False`
+0.5) => 0.5, training=False)
+
 == an LSTM's tuple
 rnn, head = nn.LSTM(4, 8), nn.Linear(8, 3)
 states = rnn(points)  # cause
@@ -418,117 +746,6 @@ says Make it positive first
 points.sqrt() => F.softplus(points).sqrt()
 """
 
-INNOCENT = """
-== time first
-rnn, head = nn.LSTM(2, 8), nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 3))
-train(lambda x: head(rnn(x)[0][-1]), adam(nn.ModuleList([rnn, head])), 3, torch.randn(6, 48, 2))
-
-== one sequence, tagged at each step
-rnn, head = nn.LSTM(4, 8), nn.Linear(8, 3)
-train(lambda x: head(rnn(x.view(48, 1, 4))[0].view(48, 8)), adam(nn.ModuleList([rnn, head])), 3)
-
-== a contrastive loss
-net = nn.Linear(4, 8)
-train(lambda x: net(x.view(48, 4)) @ net(x + 0.1).T, adam(net), 3, y=torch.arange(48))
-
-== attention among the nodes of a graph
-net, edges = nn.Linear(4, 3), (torch.rand(48, 48) > 0.5).float()
-train(lambda x: (x @ x.T + edges).softmax(-1) @ net(x), adam(net), 3)
-
-== batch norm by hand
-net = nn.Linear(4, 3)
-train(lambda x: (net(x) - net(x).mean(0)).view(48, 3), adam(net), 3)
-
-== causal attention by hand, and a mask that is renormalised
-words, project, past = torch.randn(3, 6, 8), nn.Linear(8, 8), torch.ones(6, 6).tril()
-heads = project(words).view(3, 6, 2, 4).transpose(1, 2)
-weights = (heads @ heads.mT).softmax(-1) * past
-other = (weights / weights.sum(-1, keepdim=True)) @ heads
-mixed = (heads @ heads.mT).masked_fill(past == 0, -1e9).softmax(-1) @ heads
-out = project(mixed.transpose(1, 2).reshape(3, 6, 8))
-
-== a search for the learning rate
-net = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
-opt = torch.optim.SGD(net.parameters(), lr=1e-3)
-for step in range(40):
-    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step()
-    opt.param_groups[0]["lr"] *= 1.35
-
-== warm restarts
-net = nn.Linear(4, 3)
-opt = adam(net, 0.1)
-schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(opt, 15)
-for step in range(33):
-    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step(); schedule.step()
-
-== an adapter that starts at zero
-base, down, up = nn.Linear(4, 3).requires_grad_(False), nn.Linear(4, 2), nn.Linear(2, 3)
-nn.init.zeros_(up.weight)
-train(lambda x: base(x) + up(down(x)), adam(nn.ModuleList([base, down, up])))
-
-== a hinge that is satisfied
-net = nn.Linear(4, 1)
-side = points[:, :1].sign()
-train(net, adam(net, 0.5), 30, points + 3 * side, side, lambda s, y: (1 - s * y).relu().mean())
-
-== a trunk under no_grad, and a layer that is not used
-net = nn.ModuleList([nn.Linear(4, 8), nn.Linear(8, 3), nn.Linear(8, 3)])
-train(lambda x: net[1](torch.no_grad()(net[0])(x)), adam(net))
-
-== accumulation over many passes
-net = nn.Linear(4, 3)
-opt = adam(net)
-for step in range(24):
-    (F.cross_entropy(net(points), labels) / 12).backward()
-    if step % 12 == 11:
-        opt.step(); opt.zero_grad()
-
-== an attack on a trained model
-net = nn.Linear(4, 3)
-train(net, adam(net))
-for step in range(12):
-    x = points.clone().requires_grad_()
-    net.zero_grad(); F.cross_entropy(net(x), labels).backward()
-    nudged = x + 0.1 * x.grad.sign()
-
-== dropout that is sampled on purpose
-net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 3))
-train(net, adam(net))
-with torch.no_grad():
-    loss = F.cross_entropy(torch.stack([net(points) for _ in range(4)]).mean(0), labels)
-
-== dropout that is asked for
-class Net(nn.Linear):
-    def forward(self, x):
-        return super().forward(F.dropout(x, 0.2, training=True))
-scores = Net(4, 3).eval()(points)
-
-== a scaler that skips steps, with clipping
-net, scaler = nn.Linear(4, 3), torch.amp.GradScaler("cpu", init_scale=2.0**22)
-opt = adam(net)
-for step in range(30):
-    opt.zero_grad()
-    with torch.autocast("cpu", dtype=torch.float16):
-        loss = F.cross_entropy(net(points), labels)
-    scaler.scale(loss).backward()
-    scaler.unscale_(opt); nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-    scaler.step(opt); scaler.update()
-
-== a mistake that is marked
-net = nn.Linear(4, 3)
-train(lambda x: net(x).softmax(1), adam(net))  # nbkit: ok
-"""
-
-
-def cases(text):
-    blocks = [block.strip().partition("\n") for block in text.split("\n== ")[1:]]
-    return [pytest.param(body, id=name) for name, _, body in blocks]
-
-
-def ask(nb, code):
-    nb(SETUP)
-    return nb.run(code, cell_id="case").success, nb("%why")
-
 
 @pytest.mark.filterwarnings("ignore", "error:nbkit")
 @pytest.mark.parametrize("case", cases(CASES))
@@ -541,13 +758,6 @@ def test_following_the_advice_leaves_nothing_to_report(nb, case):
     assert "  # cause" in str(report) and len(lines) <= 30
     assert advice.removeprefix("says ") in " ".join(lines)
     for edit in edits:
-        code = code.replace(*edit.split(" => "))
-    succeeded, report = ask(nb, code)
-    assert succeeded and report.node is None, report
-
-
-@pytest.mark.filterwarnings("ignore", "error:nbkit")
-@pytest.mark.parametrize("code", cases(INNOCENT))
-def test_code_that_only_looks_like_a_mistake_is_left_alone(nb, code):
+        code = code.replace(*edit.replace("\\n", "\n").split(" => "))
     succeeded, report = ask(nb, code)
     assert succeeded and report.node is None, report

@@ -78,6 +78,55 @@ def test_a_name_and_no_name_agree_after_a_diverged_cell_runs_again(nb):
     assert "an earlier run has spoiled it" in str(nb("%why loss"))
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "edit", "told"),
+    [
+        (
+            "b = torch.ones(2)",
+            "c = b * 2",
+            "b = torch.zeros(2)",
+            "`c` is out of date: it comes from the old `b`",
+        ),
+        (
+            "b = torch.ones(2)",
+            "b + torch.ones(3)",
+            "b = torch.ones(3)",
+            "This is out of date: `b` was made anew in In[5]",
+        ),
+        (
+            "def f(x): return x / 0",
+            "c = f(torch.zeros(1))",
+            "def f(x): return x",
+            "This is out of date: `f` was edited in In[5]",
+        ),
+    ],
+)
+def test_outdated_code_is_marked_with_the_cell_to_run_again(nb, first, then, edit, told):
+    nb(first, cell_id="first")
+    nb.run(then, cell_id="then")
+    nb(edit, cell_id="first")
+    assert str(nbkit.why()).splitlines()[-1] == f"{told}; run In[4] again."
+    nb(then, cell_id="then")
+    assert nbkit.why().node is None and "out of date" not in str(nbkit.why())
+
+
+def test_a_model_of_an_edited_class_is_out_of_date(nb):
+    source = "class Net(nn.Module):\n    def forward(self, x): return x / {}"
+    nb(source.format(0), cell_id="class")
+    nb("net = Net()")
+    nb(source.format(2), cell_id="class")
+    nb("out = net(torch.zeros(1))")
+    assert str(nb("%why out")).endswith("it still runs the `Net` from before In[5]; make the model again.")
+
+
+def test_a_replay_with_fewer_samples_asks_for_the_targets_too(nb):
+    nb("x, y = torch.ones(8, 2), torch.zeros(8).long()\nloss = F.cross_entropy(x * 2, y)")
+    assert "`y` still has its 8 rows. Feed it too, with 3." in str(
+        nb.run("%replay loss x=x[:3]").error_in_exec
+    )
+    nb("%replay loss x=x[:3] y=y[:3]")
+
+
 def test_a_scaler_that_must_skip_every_step_is_reported(nb):
     nb("w = torch.zeros(1, requires_grad=True); opt = torch.optim.SGD([w], lr=0.1)")
     nb(

@@ -4,6 +4,7 @@ Each case is a name, a cell, and after `->` the report's first line.
 """
 
 import pytest
+from why_cases import cases
 
 FAILURES = """
 == channels last
@@ -439,7 +440,7 @@ m = Net()
 opt = torch.optim.SGD(m.parameters(), lr=0.01)
 m(torch.randn(4, 2)).square().mean().backward()
 opt.step()
--> Likely mistake: the optimizer never updates `m.Linear.weight` and 3 more
+-> Likely mistake: the optimizer never updates `m.layers.0.weight` and 3 more
 
 == softmax into nll_loss
 chances = torch.ones(2, 3).softmax(1)  # cause
@@ -529,11 +530,6 @@ for i in range(3): opt.step(c)
 try: torch.ones(2) @ torch.ones(3)
 except RuntimeError: pass
 """
-
-
-def cases(text):
-    blocks = [block.strip().partition("\n") for block in text.split("\n== ")[1:]]
-    return [pytest.param(body, id=name) for name, _, body in blocks]
 
 
 def run(nb, code):

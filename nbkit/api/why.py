@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from nbkit.source.files import notebook
 from nbkit.api import workspaces
 from nbkit.api.graph import Graph
 from nbkit.api.recall import recall
@@ -43,8 +44,8 @@ def why(target: Target | Graph | None = None) -> Report:
             return _about_graph(target)
         workspaces.read_variables()
         if target is None:
-            incidents = workspaces.current()._incidents
-            return answers.whatever_is_wrong(_inquiry(), incidents.failures, incidents.replay)
+            incidents, inquiry = workspaces.current()._incidents, _inquiry()
+            return _dated(answers.whatever_is_wrong(inquiry, incidents.failures, incidents.replay), inquiry)
         return _about_tensor(target) if isinstance(target, torch.Tensor) else _about_address(target)
 
 
@@ -94,9 +95,9 @@ def _about_address(address: str | Node) -> Report:
         with contextlib.suppress(Refusal), torch.enable_grad():
             return answers.about_inner_gradient(inquiry, resolve(), text, recall(recording, text))
     report = answers.about_name(inquiry, text, resolve, incidents.failures, incidents.replay)
-    if variable and (old := outdated_values(recording, inquiry.program.nodes).get(variable.tracked)):
-        return report.noting(below=f"It is out of date: {old}.")
-    return report
+    with contextlib.suppress(Refusal):
+        return _dated(report, inquiry, resolve())
+    return _dated(report, inquiry)
 
 
 def _about_tensor(tensor: torch.Tensor) -> Report:
@@ -105,12 +106,34 @@ def _about_tensor(tensor: torch.Tensor) -> Report:
     recording = workspaces.recording_of()
     known = recording.tracker.known(tensor)
     inquiry = _inquiry([known] if known else [])
-    if known is not None and known.memory > 0:
-        return answers.about_value(inquiry, inquiry.program.own(known))
-    weights = (value for value in recording.tracker.table.values() if value.live)
-    if owner := next((value for value in weights if recording.trace.own_gradient(value) is tensor), None):
-        return answers.about_gradient(inquiry, inquiry.program.own(owner))
-    return answers.about_value(inquiry, inquiry.program.own(known or holding(inquiry.program, tensor)[0]))
+    if known is None or known.memory < 0:
+        weights = (value for value in recording.tracker.table.values() if value.live)
+        if owner := next((value for value in weights if recording.trace.own_gradient(value) is tensor), None):
+            return answers.about_gradient(inquiry, inquiry.program.own(owner))
+    value = inquiry.program.own(known or holding(inquiry.program, tensor)[0])
+    return _dated(answers.about_value(inquiry, value), inquiry, value)
+
+
+def _dated(report: Report, inquiry: Inquiry, asked: Value | None = None) -> Report:
+    """With a line that names the cell to run again, if the report is about what the notebook no longer says."""
+    recording = workspaces.recording_of()
+    outdated = outdated_values(recording, inquiry.program.nodes)
+    if asked is not None or report.node is not None:
+        own = (*report.node.outputs, *report.node.inputs) if report.node else ()
+        # That a variable has since been used for something else does not date what was computed from it.
+        names = recording.tracker.names.items()
+        reused = {v.tracked for name, v in names if notebook.variables.get(name) is not v.tracked.ref()}
+        old = [v for v in inquiry.upstream(own) if v.tracked in outdated and v.tracked not in reused]
+        old = sorted(old, key=lambda value: not outdated[value.tracked].is_cause)
+        old = [asked] if asked and asked.tracked in outdated else old
+    else:
+        named = recording.tracker.names.values()
+        old = [v for v in named if v.tracked in outdated and not outdated[v.tracked].is_cause]
+    if not old:
+        return report
+    mark = outdated[old[0].tracked]
+    subject = "This" if mark.is_cause or not old[0].name else inquiry.code(old[0])
+    return report.noting(below=f"{subject} is out of date: {mark}.")
 
 
 def _about_graph(graph: Graph) -> Report:

@@ -13,8 +13,8 @@ from nbkit.draw.render import image_tag
 
 Points = Sequence[tuple[float, float]]
 
-_WIDTH, _HEIGHT = 300, 150
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 292, 22, 116
+_WIDTH, _HEIGHT = 300, 160
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 292, 32, 126
 _INK, _MARK = "#808890", "#e5484d"
 _COLOURS = ("#2f86eb", "#e8820c", "#2fa352", "#b564d8", "#14a3b0", "#d6609a")
 _BARS = "▁▂▃▄▅▆▇█"
@@ -44,12 +44,19 @@ class _Scale:
 
 
 def line_chart(
-    title: str, lines: Mapping[str, Points], across: str = "step", marks: Mapping[float, str] | None = None
+    title: str,
+    lines: Mapping[str, Points],
+    across: str = "step",
+    marks: Mapping[float, str] | None = None,
+    shares: bool = False,
 ) -> str:
-    """An `<img>` with a line for each name. `marks` are labelled upright lines, by their position."""
+    """An `<img>` with a line for each name. `marks` are labelled upright lines, by their position.
+
+    With `shares`, the numbers are drawn from 0% to 100%.
+    """
     points = [point for line in lines.values() for point in line]
     x_scale = _Scale([x for x, _ in points], may_log=False)
-    y_scale = _Scale([y for _, y in points])
+    y_scale = _Scale([0, 1] if shares else [y for _, y in points])
 
     def x_of(x: float) -> float:
         return round(_LEFT + x_scale(x) * (_RIGHT - _LEFT), 1)
@@ -61,7 +68,7 @@ def line_chart(
         _text(4, 12, title + (" (log scale)" if y_scale.log else ""), 'font-weight="bold"'),
         f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="{_INK}" opacity=".6"/>',
         *(
-            _text(_LEFT - 4, y_of(y) + 3, f"{y:.3g}", 'text-anchor="end"')
+            _text(_LEFT - 4, y_of(y) + 3, f"{y:.0%}" if shares else f"{y:.3g}", 'text-anchor="end"')
             for y in {y_scale.low, y_scale.high}
         ),
         _text(_LEFT, _BOTTOM + 12, f"{x_scale.low:,.0f}"),
@@ -71,8 +78,8 @@ def line_chart(
     for x, label in (marks or {}).items():
         at = min(max(x_of(x), _LEFT), _RIGHT)
         side = 'text-anchor="end" dx="-3"' if x_scale(x) > 0.5 else 'dx="3"'
-        parts.append(f'<path d="M{at} {_TOP}V{_BOTTOM}" stroke="{_MARK}" stroke-dasharray="3 2"/>')
-        parts.append(_text(at, _TOP + 8, label, side, _MARK))
+        parts.append(f'<path d="M{at} {_TOP - 10}V{_BOTTOM}" stroke="{_MARK}" stroke-dasharray="3 2"/>')
+        parts.append(_text(at, _TOP - 4, label, side, _MARK))
     legend = []
     for index, (name, line) in enumerate(lines.items()):
         colour = _COLOURS[index % len(_COLOURS)]

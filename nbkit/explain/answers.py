@@ -116,7 +116,7 @@ def about_graph(inquiry: Inquiry, trial: Callable[[Observer], tuple[Trace, Excep
 
 def about_training(inquiry: Inquiry) -> Report:
     if not inquiry.trainings:
-        return Report(health.NO_TRAINING)
+        return health.without_training(inquiry.no_training)
     findings = checks.find(inquiry)
     run = inquiry.trainings[0].site.run
     if first := nans.of_first(inquiry, [node for node in inquiry.births if node.site.run is run]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbkit.explain.explanation import Clue
@@ -97,10 +97,27 @@ def call_at(frame: Frame) -> ast.Call | None:
 
 def number_line(number: float, site: Site, note: str) -> list[Clue]:
     """The line that spells out a number, in the code around a site."""
+    return _line_near(
+        site, note, lambda n: isinstance(n, ast.Assign) and getattr(n.value, "value", None) == number
+    )
+
+
+def key_clues(key: str, site: Site, note: str) -> list[Clue]:
+    """The line that assigns to `something[key]`, in the code around a site."""
+
+    def assigns(node: ast.AST) -> bool:
+        if not isinstance(node, ast.Subscript) or not isinstance(node.ctx, ast.Store):
+            return False
+        return isinstance(node.slice, ast.Constant) and node.slice.value == key
+
+    return _line_near(site, note, assigns)
+
+
+def _line_near(site: Site, note: str, matches: Callable[[ast.AST], bool]) -> list[Clue]:
     for frame in reversed(site.frames):
         lines = _lines_of(frame)
         for node in ast.walk(_parsed(lines)):
-            if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == number:
+            if isinstance(node, (ast.stmt, ast.expr)) and matches(node):
                 return [Clue(_site_at(frame, node.lineno, lines), note)]
     return []
 
@@ -128,10 +145,20 @@ def assignment_clues(name: str | None, site: Site, note: str) -> list[Clue]:
         return []
     where, statement = found
     if isinstance(statement, ast.For):
-        names = (node.id for node in ast.walk(statement.iter) if isinstance(node, ast.Name))
+        names = (node.id for node in ast.walk(_items_of(statement, name)) if isinstance(node, ast.Name))
         source = next(filter(None, (_assignment(other, where) for other in names)), None)
         return [Clue(source[0] if source else where, f"`{name}` is one of the items from here")]
     return [Clue(where, note)]
+
+
+def _items_of(loop: ast.For, name: str) -> ast.expr:
+    """In `for x, y in zip(xs, ys)`, each variable has its own."""
+    parts = getattr(loop.target, "elts", [])
+    if isinstance(loop.iter, ast.Call) and len(loop.iter.args) == len(parts) > 1:
+        return next(
+            (arg for arg, part in zip(loop.iter.args, parts) if getattr(part, "id", None) == name), loop.iter
+        )
+    return loop.iter
 
 
 def number_clues(number: Any, site: Site) -> list[Clue]:

@@ -114,7 +114,7 @@ def _distinct(explanation: Explanation) -> list[Clue]:
     """One clue for each line, and none that only repeats the table of operands."""
     shown = {line_of(row.site.source) for row in explanation.rows[:_OPERANDS] if row.site}
     if explanation.node:
-        shown.add(line_of(explanation.node.source))
+        shown.update(line_of(frame) for frame in explanation.node.stack)
     found: dict[tuple[str, int], Clue] = {}
     for clue in explanation.clues:
         line = line_of(clue.site.source)
@@ -195,7 +195,7 @@ class _Page:
         width = max(map(len, places)) + 2
         for place, clue in zip(places, self.clues):
             yield f"{place:{width}}{clue.site.source.text.strip()}"
-            yield f"{'':{width}}- {clue.note}"
+            yield from note_lines(clue.note, width)
 
     def _said(self) -> list[str]:
         said = self.explanation.said.strip()
@@ -208,10 +208,15 @@ class _Page:
         )
 
 
-def wrap(paragraph: str) -> list[str]:
+def note_lines(note: str, indent: int) -> list[str]:
+    lines = wrap(note, max(WIDTH + 10 - indent, WIDTH // 2))
+    return [f"{'':{indent}}{' ' if at else '-'} {line}" for at, line in enumerate(lines)]
+
+
+def wrap(paragraph: str, width: int = WIDTH) -> list[str]:
     """Code between backticks stays on one line, so that it can be copied."""
     whole = re.sub("`[^`]*`", lambda code: code[0].replace(" ", "\0"), paragraph)
-    lines = textwrap.wrap(whole, WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(whole, width, break_long_words=False, break_on_hyphens=False)
     return [line.replace("\0", " ") for line in lines]
 
 

@@ -8,18 +8,14 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nbkit.explain.explanation import LINES, Explanation, render, wrap
+from nbkit.explain.explanation import LINES, Explanation, note_lines, render, wrap
 from nbkit.explain.findings.checks import Findings
 from nbkit.explain.findings.loss_curve import what_changed
 from nbkit.explain.findings.step_sizes import HEALTHY
 from nbkit.explain.findings.training import Training
-from nbkit.explain.report import Report
+from nbkit.explain.report import Report, boxed
 from nbkit.observe.vitals import Signs
 
-NO_TRAINING = (
-    "No training has been recorded. Run your loop after `%immediate_on`, or call `fit` on a graph.\n"
-    "A loop counts once it calls `backward()` on a single number."
-)
 _COLUMNS = ("layer", "gradient", "update/weight", "output spread", "dead or saturated")
 _KEY = (
     f"gradient: its norm, which should be of a like size in all layers. update/weight: healthy {HEALTHY}. "
@@ -36,6 +32,7 @@ class _Chart:
     lines: Lines
     # What to give as its first and last value, if not its first and last point.
     ends: tuple[float, float] | None = None
+    shares: bool = False
 
     def row(self, steps: Sequence[float]) -> str:
         """Its first line as text, with a character for the same steps as in every other row."""
@@ -58,6 +55,7 @@ class _Page:
     # The header first.
     rows: Sequence[Sequence[str]]
     verdict: str
+    blames: bool
 
     def text(self, full: bool = False) -> str:
         # The table says more of the layers than a line of text can.
@@ -80,7 +78,9 @@ class _Page:
                 f'<{tag} style="{style}{s}">{html.escape(c)}</{tag}>' for c, s in zip(cells, sides)
             )
 
-        charts = " ".join(line_chart(chart.title, chart.lines, marks=self.marks) for chart in self.charts)
+        # The gradient has a chart by layer.
+        drawn = [chart for chart in self.charts if not chart.title.startswith("gradient norm")]
+        charts = " ".join(line_chart(c.title, c.lines, marks=self.marks, shares=c.shares) for c in drawn)
         table = row(self.rows[0], "th") + "".join(row(cells, "td") for cells in self.rows[1:])
         return (
             f"<p><b>{html.escape(self.headline)}</b></p>"
@@ -88,8 +88,13 @@ class _Page:
             f"<p>{html.escape(self.turn)}</p>"
             f'<div style="max-height:22em;overflow:auto"><table style="margin:0">{table}</table></div>'
             f'<p style="font-size:85%;opacity:.75;max-width:60em">{html.escape(_KEY)}</p>'
-            f'<pre style="white-space:pre;overflow-x:auto">{html.escape(self.verdict)}</pre>'
+            f"{boxed(self.verdict, self.blames)}"
         )
+
+
+def without_training(reason: str) -> Report:
+    how = "Run a loop that calls `backward()` on a single number after `%immediate_on`, or call `fit` on a graph."
+    return Report("\n".join([*wrap(f"There are no vital signs: {reason}."), *wrap(how)]))
 
 
 def report(trainings: Sequence[Training], findings: Findings) -> Report:
@@ -112,6 +117,7 @@ def report(trainings: Sequence[Training], findings: Findings) -> Report:
         {turn.step: f"step {turn.step:,}"} if turn else {},
         _rows(trainings),
         _verdict(findings),
+        bool(findings.explanations),
     )
     others = [render(explanation, full=True) for explanation in findings.explanations]
     full = replace(page, verdict="\n\n".join(others) or page.verdict).text(full=True)
@@ -145,6 +151,7 @@ def _charts(trainings: Sequence[Training]) -> list[_Chart]:
         names[round(at * (len(names) - 1) / (_LINES_DRAWN - 1))] for at in range(_LINES_DRAWN) if names
     )
     for title, attribute in (
+        ("gradient", "gradient"),
         ("update/weight", "ratio"),
         ("output spread", "spread"),
         ("dead or saturated", "stuck"),
@@ -159,7 +166,7 @@ def _charts(trainings: Sequence[Training]) -> list[_Chart]:
             for name in shown
         }
         if lines := {name: line for name, line in lines.items() if line}:
-            charts.append(_Chart(f"{title} by layer", lines))
+            charts.append(_Chart(f"{title} by layer", lines, shares=attribute == "stuck"))
     return charts
 
 
@@ -220,6 +227,6 @@ def _brief(explanation: Explanation) -> list[str]:
     for frame, note in quoted:
         lines += [
             f"  {frame!s:{width}}  {frame.text.strip()}",
-            *([f"  {'':{width}}  - {note}"] if note else []),
+            *note_lines(note, width + 4),
         ]
     return lines + [line for paragraph in explanation.closing for line in wrap(paragraph)]

@@ -17,6 +17,7 @@ from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
 
 _LONGEST_EXPRESSION = 28
+_LAYERS = Family.PRODUCT | Family.CONVOLUTION | Family.RECURRENT | Family.FEATURES_LAST
 _TORCH_LAYERS = os.path.join("torch", "nn", "modules")
 _MAKES_TENSOR = re.compile(r"from_numpy|[tT]ensor\(|asarray")
 
@@ -126,6 +127,15 @@ class History:
         )
         return any(value.is_weight and value.requires_grad and len(value.shape) > 1 for value in later)
 
+    def inputs_of_layers(self, results: Iterable[Value]) -> Iterator[Value]:
+        """The data behind some results, as it meets a trained weight."""
+        for node in filter(None, map(self.maker, self.upstream(results, lambda value: value.requires_grad))):
+            weighs = is_a(node, _LAYERS) or plain(node) == "mul"
+            if weighs and any(
+                v.requires_grad and (v.is_weight or v.memory in self.program.state) for v in node.tensors
+            ):
+                yield from (value for value in node.tensors if not (value.requires_grad or value.is_weight))
+
     def writers(self, memory: int) -> list[Node]:
         """The nodes that wrote to a memory. That of a gradient is minus that of its tensor."""
         return [node for node in self.program.nodes if memory in node.writes and not node.error]
@@ -153,6 +163,10 @@ def only_rearranges(node: Node) -> bool:
     """Whether its result holds nothing but numbers of its first operand."""
     copies = plain(node) in ("clone", "contiguous", "expand", "split", "chunk", "unbind")
     return copies or is_a(node, Family.MOVE | Family.RESHAPE | Family.INDEX | Family.CAST)
+
+
+def loop_depth(node: Node) -> int:
+    return sum(len(frame.loops) for frame in node.stack)
 
 
 def is_held(scope: Scope) -> bool:

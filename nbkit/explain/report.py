@@ -95,14 +95,7 @@ class Report:
         return self._body() if self._body else self._html(self._text)
 
     def _html(self, text: str) -> str:
-        headline, _, rest = text.partition("\n")
-        colour = "#999" if self.node is None else "#d33"
-        return (
-            f'<div style="border-left:3px solid {colour};padding-left:10px">'
-            f'<pre style="white-space:pre-wrap;margin:0"><b>{html.escape(headline)}</b></pre>'
-            f'<pre style="white-space:pre;overflow-x:auto">{html.escape(rest and chr(10) + rest)}</pre>'
-            f"{self._picture()}</div>"
-        )
+        return boxed(text, self.node is not None, self._picture())
 
     def _picture(self) -> str:
         if self._sketch is None:
@@ -117,6 +110,17 @@ class Report:
         except Exception as error:
             warnings.warn(f"nbkit could not draw the report's picture: {error!r}", stacklevel=1)
             return ""
+
+
+def boxed(text: str, blames: bool, picture: str = "") -> str:
+    """A report's text as HTML: its first line in bold, beside a bar that is red if something is wrong."""
+    headline, _, rest = text.partition("\n")
+    return (
+        f'<div style="border-left:3px solid {"#d33" if blames else "#999"};padding-left:10px">'
+        f'<pre style="white-space:pre-wrap;margin:0"><b>{html.escape(headline)}</b></pre>'
+        f'<pre style="white-space:pre;overflow-x:auto">{html.escape(rest and chr(10) + rest)}</pre>'
+        f"{picture}</div>"
+    )
 
 
 @dataclass

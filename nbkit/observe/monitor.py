@@ -79,7 +79,9 @@ class Monitor:
         if memory in self._layer_of or len(self._behind) > _FOLLOWED or not output.numel():
             return
         operands = node.inputs
-        own = next((v for v in operands if v.memory in self._layer_of), None)
+        own = max(
+            (v for v in operands if v.memory in self._layer_of), key=lambda v: len(v.shape), default=None
+        )
         layer = next((self._behind[v.memory] for v in operands if v.memory in self._behind), None)
         if own is not None:
             name = self._layer_of[own.memory]

@@ -28,7 +28,7 @@ class Trained(NamedTuple):
 
 def layer_name(weight: Value) -> str:
     """The module of a parameter, or else the tensor's own name."""
-    name = weight.tracked.name or weight.name or "a tensor"
+    name = weight.tracked.name or weight.name or f"unnamed {weight.memory}"
     module, _, attribute = name.rpartition(".")
     return module if attribute.startswith(("weight", "bias", "in_proj")) and module else name
 

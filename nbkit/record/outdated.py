@@ -15,7 +15,7 @@ from nbkit.graph.live import Tracked, has_no_value
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.record.recording import Recording
 from nbkit.record.tracker import name_of
-from nbkit.source.files import notebook
+from nbkit.source.files import notebook, parsed
 
 
 class Outdated(NamedTuple):
@@ -51,8 +51,12 @@ def outdated_values(recording: Recording, nodes: Sequence[Node]) -> dict[Tracked
             if isinstance(notebook.variables[name], torch.Tensor) and not value.site.run.replaced:
                 spreading[value.tracked] = name
     newest = {**dict(_created(recording.nodes)), **recording.tracker.names}
+    edited = _edited_definitions(recording)
     for node in nodes:
         cell = node.site.run.cell
+        if edited and not node.site.run.replaced and (edit := _edit_behind(node, edited)):
+            found.update({value.tracked: edit[1] for value in node.outputs})
+            spreading.update({value.tracked: edit[0] for value in node.outputs})
         for value in node.inputs if cell is not None and not node.site.run.replaced else ():
             if old := _superseded(value, cell or 0, newest):
                 found[value.tracked] = Outdated(
@@ -64,6 +68,38 @@ def outdated_values(recording: Recording, nodes: Sequence[Node]) -> dict[Tracked
             found.setdefault(value.tracked, Outdated(f"it comes from the old `{source}`", cell, False))
         spreading.update({value.tracked: source for value in node.outputs if source})
     return found
+
+
+def _edited_definitions(recording: Recording) -> dict[tuple[int, int], tuple[str, int]]:
+    """By cell and line: the function or class that it is in, if a later run of that cell has changed it."""
+
+    def definitions(cell: int) -> dict[str, ast.FunctionDef | ast.ClassDef]:
+        body = parsed(notebook.history[cell]).body if cell < len(notebook.history) else []
+        return {part.name: part for part in body if isinstance(part, (ast.FunctionDef, ast.ClassDef))}
+
+    found = {}
+    for *earlier, last in recording.cell_numbers.values():
+        now = {name: ast.dump(part) for name, part in definitions(last).items()} if earlier else {}
+        for cell in earlier if now else ():
+            for name, part in definitions(cell).items():
+                if name in now and now[name] != ast.dump(part):
+                    found |= {
+                        (cell, line): (name, last) for line in range(part.lineno, (part.end_lineno or 0) + 1)
+                    }
+    return found
+
+
+def _edit_behind(node: Node, edited: dict[tuple[int, int], tuple[str, int]]) -> tuple[str, Outdated] | None:
+    for frame in node.stack:
+        if edit := edited.get((frame.cell or 0, frame.line)):
+            name, cell = edit
+            # A model keeps its old class until it is made again, however often it is called.
+            if (node.site.run.cell or 0) > cell:
+                return name, Outdated(
+                    f"it still runs the `{name}` from before In[{cell}]; make the model again", None
+                )
+            return name, Outdated(f"`{name}` was edited in In[{cell}]", node.site.run.cell)
+    return None
 
 
 def _of_variable(recording: Recording, name: str, value: Value) -> Outdated | None:

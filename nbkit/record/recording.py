@@ -104,6 +104,8 @@ class Recording:
         # Once `tracker.state_made` is a budget past this, it is time to look for state that was dropped.
         self._looked_at = 0
         self._runs: dict[Hashable, tuple[Run, int]] = {}
+        # The numbers of each cell's runs, nodes or not: a cell may only define a function.
+        self.cell_numbers: dict[Hashable, list[int]] = {}
         self._cell: tuple[Hashable, int] | None = None
         self._replaced = 0
         self._untidy = 0
@@ -128,6 +130,8 @@ class Recording:
         """Start a run of a cell. It replaces the last run that had the same key."""
         self.end_cell()
         self.replace_cell(cell.key)
+        if cell.number is not None:
+            self.cell_numbers.setdefault(cell.key, []).append(cell.number)
         self.stack = Stack(Run(cell.number))
         self._cell = (cell.key, len(self.nodes))
 

@@ -185,7 +185,8 @@ def index_range(case: Case) -> Diagnosis | None:
         shape = case.shape(table)
         if dim >= len(shape):
             problem = f"has too many indices for {case.code(table)}, whose shape is {case.text(table)}"
-            return Diagnosis(problem, "", rank_clues(case, table))
+            advice = "" if shape else "It is a single number: `.item()` gives it to Python."
+            return Diagnosis(problem, advice, rank_clues(case, table))
         size = shape[dim]
         if isinstance(index, Value) and index.dtype is torch.bool:
             if (covered := shape[dim : dim + len(index.shape)]) != case.shape(index):

@@ -23,6 +23,7 @@ from nbkit.observe.trace import Recorded
 
 _NAMES = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _GRADIENTS = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\.grad\b")
+_COLOURS = re.compile("\x1b\\[[0-9;]*m")
 _HEADLINE = 140
 
 
@@ -39,7 +40,7 @@ def explain_exception(
     items = {name: variables[name] for name in _NAMES.findall(site.source.text) if name in variables}
     values = [history.program.own(value) for item in items.values() if (value := known(item))]
     node = Node("raise", None, tuple(values), {}, None, site)
-    said = str(error).strip()
+    said = _COLOURS.sub("", str(error)).strip()
     node.error = f"{type(error).__name__}: {said}"
     headline = f"{type(error).__name__} at {site.source}"
     if "\n" not in said and 0 < len(said) < _HEADLINE:

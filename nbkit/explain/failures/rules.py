@@ -14,6 +14,7 @@ from nbkit.explain.failures.diagnosis import Case, Diagnosis, Rule
 from nbkit.explain.history import title
 from nbkit.explain.report import Report, report_of
 from nbkit.graph.node import Value, dtype_text, shape_text, type_text
+from nbkit.graph.ops import Family
 from nbkit.observe.trace import Failure
 
 # A rule answers only if it sees something that the op cannot accept. The first answer is used.
@@ -51,7 +52,7 @@ def _explanation(case: Case, start: str) -> Explanation:
         case.node,
         [_row(case, value) for value in dict.fromkeys(operands)],
         found.clues,
-        [*_changed_feeds(case), found.advice],
+        [*_changed_feeds(case), _feed_too(case) or found.advice],
         said=_said(case.failure),
         speaker="It said" if by_user else "torch said",
         shapes={v: case.text(v) for v in (*case.operands, *case.failure.fed) if case.shape(v) != v.shape},
@@ -107,6 +108,22 @@ def _changed_feeds(case: Case) -> list[str]:
     behind = [v for v in case.upstream(case.operands, lambda v: v not in fed) if v in fed]
     changed = [value for value in behind if value not in case.operands and case.changed(value)]
     return [f"{case.code(v)} was fed as {_type(case, v)}; {_as_recorded(case, v)}." for v in changed[:2]]
+
+
+def _feed_too(case: Case) -> str:
+    """A replay with another number of samples, in which the targets were left as they were."""
+    rows = {
+        (value.shape[0], case.shape(value)[0])
+        for value in case.failure.fed
+        if value.shape and case.shape(value)
+    }
+    for then, now in rows if case.is_a(Family.LOSS) else ():
+        left = [
+            v for v in case.operands if v.name and v not in case.failure.fed and case.shape(v)[:1] == (then,)
+        ]
+        if then != now and left:
+            return f"{case.code(left[0])} still has its {then} rows. Feed it too, with {now}."
+    return ""
 
 
 def _said(failure: Failure) -> str:

@@ -23,12 +23,14 @@ from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Unchecked
 from nbkit.explain.history import History
 from nbkit.graph.node import Node
+from nbkit.graph.ops import Family, is_a
 
 _DELIBERATE = re.compile(r"#\s*nbkit:\s*ok\b")
 _HOW_TO_MARK = "If it is deliberate, end one of the lines above with `# nbkit: ok`."
 _NEVER_CHECKED = (
     "whether the data and the labels are right, and how the model does on data that it has not seen"
 )
+_SWITCHED = Family.DROPOUT | Family.NORM | Family.ATTENTION | Family.RECURRENT
 
 
 class Check(NamedTuple):
@@ -36,6 +38,10 @@ class Check(NamedTuple):
     find: Callable[[Inquiry], Iterable[Explanation]]
     # Whether it reads only the nodes, and so is quick enough for every picture.
     quick: bool = False
+    # Whether it finds symptoms, which are not worth telling once a cause in that cell has been.
+    symptoms: bool = False
+    # With none of these ops there is nothing to look at, and an all-clear leaves the check out.
+    needs: Family | None = None
 
 
 # Causes come before the symptoms that they bring on.
@@ -43,11 +49,11 @@ CHECKS = (
     Check("what the losses are given", loss_inputs.find, quick=True),
     Check("how gradients are cleared and used", loop_order.find, quick=True),
     Check("that every weight is trained", untrained_weights.find, quick=True),
-    Check("that inputs and targets are shuffled together", batches.find),
-    Check("attention masks", masks.find),
+    Check("that inputs and targets are shuffled together", batches.find, needs=Family.INDEX),
+    Check("attention masks", masks.find, needs=Family.ATTENTION | Family.SOFTMAX),
     Check("that samples stay apart", sample_mixing.find),
-    Check("the course of the loss, gradients and updates", loss_curve.find),
-    Check("dropout and batch norm in evaluation", train_and_eval.find, quick=True),
+    Check("the course of the loss, gradients and updates", loss_curve.find, symptoms=True),
+    Check("dropout and batch norm in evaluation", train_and_eval.find, quick=True, needs=_SWITCHED),
 )
 
 
@@ -71,9 +77,15 @@ class Findings:
 
 def find(inquiry: Inquiry, checks: Iterable[Check] = CHECKS) -> Findings:
     found = Findings(remarks=inquiry.remarks)
+    ops = {node.op: node for node in inquiry.program.nodes}.values()
     for check in checks:
+        if check.needs and not any(is_a(node, check.needs) for node in ops):
+            continue
         try:
             for explanation in check.find(inquiry):
+                runs = {told.node.site.run for told in found.explanations if told.node}
+                if check.symptoms and explanation.node and explanation.node.site.run in runs:
+                    continue
                 if not _is_marked(explanation) and not any(
                     _covers(told, explanation) for told in found.explanations
                 ):

@@ -12,6 +12,8 @@ from nbkit.explain.history import History
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Family, arguments, facts, is_a, plain
 
+_FOR_EACH_CLASS = 8
+
 
 class Task(Enum):
     CLASSES = auto()
@@ -48,10 +50,13 @@ class Criterion(NamedTuple):
         if self.uniform is None or targets.is_floating_point():
             return self.uniform
         counted = targets[targets != arguments(self.node).get("ignore_index", -100)]
-        counts = counted.unique(return_counts=True)[1]
         # A small sample misses some classes, and so looks easier to guess than it is.
-        bias = (len(counts) - 1) / (2 * max(len(counted), 1))
-        entropy = torch.special.entr(counts / len(counted)).sum().item() + bias
+        if len(counted) < _FOR_EACH_CLASS * math.exp(self.uniform / self.factor):
+            return self.uniform
+        counts = counted.unique(return_counts=True)[1]
+        entropy = torch.special.entr(counts / len(counted)).sum().item() + (len(counts) - 1) / (
+            2 * len(counted)
+        )
         return min(self.factor * entropy, self.uniform) or None
 
 

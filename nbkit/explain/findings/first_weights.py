@@ -78,8 +78,8 @@ def saturated(training: Training) -> Explanation | None:
         return None
     spread = readings[1].layers[early[0]].spread or 0.0
     cause = unscaled_input(history, [training.loss])
-    if cause is None and training.largest_update(readings[:1]).ratio > 1:
-        # The first update did it, and not the first weights.
+    if cause is None and (spread < 2 or training.largest_update(readings[:1]).ratio > 1):
+        # Not the first weights did it, but a factor after the layer, or the first update.
         return None
     clues, advice = cause or Cause(training.initialised(weight), f"The weights are too large. {_SMALLER}")
     return mistake(
@@ -96,7 +96,7 @@ def saturated(training: Training) -> Explanation | None:
 def all_alike(training: Training) -> Explanation | None:
     """Hidden units that begin alike get the same gradient, and stay alike for good."""
     history = training.history
-    for name, weight in training.weights.items() if len(training.updates) >= 3 and training.is_new else ():
+    for name, weight in training.weights.items() if training.keeps_updating and training.is_new else ():
         tensor, uses = history.trace.tensor(weight), history.users.get(weight, [])
         use = next((node for node in reversed(uses) if is_a(node, Family.PRODUCT | Family.CONVOLUTION)), None)
         if tensor is None or use is None or tensor.dim() < 2 or not history.has_layer_after(use):

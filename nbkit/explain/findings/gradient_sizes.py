@@ -138,7 +138,7 @@ def _zero_weights(training: Training, factors: list[Value], trace: Trace) -> Cau
 def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     """Gradients that shrink or grow on their way back, in a run that does not learn."""
     readings = training.vitals.readings[1:]
-    if training.vitals.steps < FEW or training.has_learned or not training.has_level or not readings:
+    if training.vitals.steps < FEW or not training.has_level or not readings:
         return None
     names = [
         name
@@ -153,7 +153,14 @@ def uneven(inquiry: Inquiry, training: Training) -> Explanation | None:
     if not (first > 0 and last > 0):
         return None
     vanishes = first < _VANISHED * last
-    if not vanishes and first < _EXPLODED * last and first < _HUGE:
+    spreads = [readings[0].layers[name].spread or 0.0 for name in names]
+    # The gradients are then huge in every layer alike.
+    swells = len(names) > 3 and spreads[-1] > _EXPLODED / 10 * spreads[0] > 0 and last > _EXPLODED
+    explodes = first > _EXPLODED * last or (first > _HUGE and training.end > training.start / 2)
+    # The last layer's bias alone can bring the loss down, and only the level of guessing would show that.
+    hopeless = training.chance is None and first < _VANISHED**1.5 * last
+    shows = (vanishes or explodes) and not training.has_learned
+    if not (shows or hopeless or (swells and training.end > training.start / 100)):
         return None
     # As `%health` shows them.
     first, last = (training.latest.layers[name].gradient for name in (names[0], names[-1]))

@@ -8,7 +8,7 @@ from nbkit.explain.clues import made_here
 from nbkit.explain.explanation import Cause, Clue
 from nbkit.explain.history import History, only_rearranges
 from nbkit.graph.node import Value
-from nbkit.graph.ops import Family, is_a, plain
+from nbkit.graph.ops import plain
 from nbkit.observe.evidence import readable
 
 # A root mean square. Standardised data has 1, and pixels from 0 to 255 have about 100.
@@ -17,21 +17,7 @@ _LARGE = 15.0
 
 def unscaled_input(history: History, results: Sequence[Value]) -> Cause | None:
     """The data behind some results that meets a weight, if its numbers are large."""
-    for value in history.upstream(results, lambda value: value.requires_grad):
-        node = history.maker(value)
-        weighs = node and (
-            is_a(node, Family.PRODUCT | Family.CONVOLUTION | Family.RECURRENT) or plain(node) == "mul"
-        )
-        if node is None or not weighs or not any(_is_trained(history, v) for v in node.tensors):
-            continue
-        for operand in node.tensors:
-            if not (operand.requires_grad or operand.is_weight) and (found := _judge(history, operand)):
-                return found
-    return None
-
-
-def _is_trained(history: History, value: Value) -> bool:
-    return value.requires_grad and (value.is_weight or value.memory in history.program.state)
+    return next(filter(None, (_judge(history, batch) for batch in history.inputs_of_layers(results))), None)
 
 
 def _judge(history: History, batch: Value) -> Cause | None:

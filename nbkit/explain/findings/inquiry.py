@@ -10,6 +10,7 @@ import torch
 from nbkit.explain.findings.probe import Clock, Probe, Unchecked
 from nbkit.explain.findings.training import Training
 from nbkit.explain.history import History
+from nbkit.explain.optimizers import is_step
 from nbkit.graph.node import Value
 from nbkit.graph.program import Program
 from nbkit.observe.monitor import Monitor
@@ -24,6 +25,7 @@ class Inquiry(History):
         self._monitors = [
             m for m in monitors if m.vitals.steps and not (m.site.run.replaced and not m.program())
         ]
+        self._trained = [m for m in monitors if any(reading.moved for reading in m.vitals.readings)]
         self._clock = Clock()
         self._trials: dict[Training, Trace] = {}
         # What is worth knowing, but is no likely mistake.
@@ -34,7 +36,7 @@ class Inquiry(History):
         """The latest training. There are several if one loop takes turns between losses, as a GAN's does."""
         # One backward pass after a training, to look at a gradient, is no new training.
         loops = [monitor for monitor in self._monitors if monitor.vitals.steps > 1] or self._monitors
-        trained = [monitor for monitor in loops if any(r.moved for r in monitor.vitals.readings)]
+        trained = [monitor for monitor in loops if monitor in self._trained]
         if not loops:
             return []
         latest = loops[-1]
@@ -42,11 +44,21 @@ class Inquiry(History):
             # Nor is an attack on the trained model, or a saliency map.
             latest = latest if latest.memories <= trained[-1].memories else trained[-1]
         together = [m for m in loops if m is latest or (m.active > latest.began and m.began < latest.active)]
-        return [Training(self._history_of(monitor), monitor.site, monitor.vitals) for monitor in together]
+        return [self._training(monitor) for monitor in together]
 
-    def _history_of(self, monitor: Monitor) -> History:
+    def _training(self, monitor: Monitor) -> Training:
         replayed = monitor.program()
-        return self if replayed is None else History(replayed, self.trace)
+        earlier = (other for other in self._trained if other.active < monitor.began)
+        continues = any(not other.memories.isdisjoint(monitor.memories) for other in earlier)
+        history = self if replayed is None else History(replayed, self.trace)
+        return Training(history, monitor.site, monitor.vitals, continues)
+
+    @property
+    def no_training(self) -> str:
+        """Why there are no vital signs."""
+        if any(node.opaque and is_step(node) for node in self.program.nodes):
+            return "an optimizer that calls its closure several times, as LBFGS does, is not measured"
+        return "no training loop has run"
 
     def probe(self, *roots: Value, history: History | None = None) -> Probe:
         return Probe(history or self, roots, self._clock)

@@ -11,8 +11,8 @@ import torch
 
 from nbkit.explain.clues import assignment_clues
 from nbkit.explain.explanation import Clue, Explanation, mistake, row_of
-from nbkit.explain.history import History
-from nbkit.explain.optimizers import is_step
+from nbkit.explain.history import History, loop_depth
+from nbkit.explain.optimizers import is_step, sets_gradient
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node
 from nbkit.graph.ops import Role, facts, plain
@@ -39,6 +39,7 @@ def find(history: History) -> Iterator[Explanation]:
     yield from _stale_gradients(history)
     yield from _thrown_away(history)
     yield from _never_stepped(history)
+    yield from _only_cleared(history)
     yield from _never_differentiated(history)
 
 
@@ -98,9 +99,11 @@ class _Ledger:
                     if memory not in self.read:
                         self.clearings[backward] = node
                 zeroed = plain(node) == "zero" and memory not in self.used
-                if state is _Gradient.FRESH and (node.resets or zeroed):
+                self.used.discard(memory)
+                # `p.grad = other` hands the update a gradient.
+                if state is _Gradient.FRESH and (node.resets or zeroed) and not sets_gradient(node):
                     self._enter(memory, _Gradient.WIPED, node)
-                elif state is not _Gradient.WIPED:
+                elif state is not _Gradient.WIPED or sets_gradient(node):
                     self._states.pop(memory, None)
 
     def note_update(self, node: Node) -> None:
@@ -183,7 +186,7 @@ def _mostly_wasted(history: History, ledger: _Ledger) -> Iterator[Explanation]:
             Clue(site, "this computes them"),
         ]
         advice = "To gather several passes into one update, clear the gradients only after that update."
-        if _loops(update) < _loops(last):
+        if loop_depth(update) < loop_depth(last):
             advice = "The update is outside the loop over the batches. Indent it as far as the backward pass."
         elif not is_step(update) and served[-1].repeat == 0:
             clues = assignment_clues(update.source.text.split()[0].partition(".")[0], update.site, "")
@@ -194,10 +197,6 @@ def _mostly_wasted(history: History, ledger: _Ledger) -> Iterator[Explanation]:
         yield mistake(
             "most gradients are thrown away unused", update, "runs too seldom", clues, evidence, advice
         )
-
-
-def _loops(node: Node) -> int:
-    return sum(len(frame.loops) for frame in node.stack)
 
 
 def _thrown_away(history: History) -> Iterator[Explanation]:
@@ -255,13 +254,39 @@ def _never_stepped(history: History) -> Iterator[Explanation]:
                 return
 
 
+def _only_cleared(history: History) -> Iterator[Explanation]:
+    """One of several optimizers, which the loop clears and never steps."""
+    steps = {node.args[0]: node for node in history.program.nodes if is_step(node)}
+    clearings = {n.args[0]: n for n in history.program.nodes if n.kind is Kind.UPDATE and n.resets and n.args}
+    for optimizer, clearing in clearings.items():
+        if not isinstance(optimizer, torch.optim.Optimizer) or optimizer in steps or optimizer not in made_at:
+            continue
+        step = next((step for step in steps.values() if step.site.run is clearing.site.run), None)
+        if step is None or optimizer.state or clearing.repeat < _ACCUMULATED // 2:
+            continue
+        since = history.after(next(node for node in history.program.nodes if node.site is clearing.site))
+        written = {memory for node in since if not node.resets for memory in node.writes}
+        if all(-weight.memory in written and weight.memory not in written for weight in clearing.touches):
+            clues = [
+                Clue(made_at[optimizer], "this one never takes a step"),
+                Clue(clearing.site, "it is only cleared"),
+            ]
+            yield mistake(
+                "only one of the optimizers steps",
+                step,
+                "steps alone",
+                clues,
+                "Call `.step()` on each of them.",
+            )
+
+
 def _never_differentiated(history: History) -> Iterator[Explanation]:
     """A loop that computes a loss and steps, with no backward pass. One with no loss only plots a schedule."""
     step = next((node for node in reversed(history.program.nodes) if is_step(node)), None)
     if step is None or step.repeat < _PASSES or step.opaque:
         return
     nodes = [node for node in history.program.nodes if node.site.run is step.site.run]
-    if any(n.kind is Kind.BACKWARD or n.opaque or (n.op == "set_grad" and len(n.inputs) > 1) for n in nodes):
+    if any(n.kind is Kind.BACKWARD or n.opaque or sets_gradient(n) for n in nodes):
         return
     scalars = (
         n for n in reversed(nodes) if n.kind is Kind.OP and n.shape == () and n.outputs[0].requires_grad

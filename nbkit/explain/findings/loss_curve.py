@@ -14,7 +14,7 @@ from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Unchecked
 from nbkit.explain.findings.same_output import same_output
 from nbkit.explain.findings.training import AGAIN, FEW, Training, Turn
-from nbkit.explain.optimizers import optimizer_clues, rate_clues, scheduler_clues, setting_of
+from nbkit.explain.optimizers import optimizer_clues, rate_changes, rate_clues, setting_of
 
 # How many steps it takes to say, with no cause in sight, that a run will not learn.
 _MANY = 100
@@ -24,7 +24,7 @@ def find(inquiry: Inquiry) -> Iterator[Explanation]:
     """At most one explanation for each run, since each of these troubles brings on the others."""
     trainings = [training for training in inquiry.trainings if training.passes]
     if not trainings:
-        raise Unchecked("no training loop has run")
+        raise Unchecked(inquiry.no_training)
     for training in trainings:
         if training.vitals.broke_at is None and (found := _judge(inquiry, training)):
             yield found
@@ -56,7 +56,8 @@ def _climbs(training: Training) -> Explanation | None:
     update = training.update
     if update is None or training.criterion is None or training.changes_the_input:
         return None
-    if setting_of(update, "maximize") or not training.end > training.start:
+    # A trained model may be made to forget on purpose.
+    if setting_of(update, "maximize") or not (training.is_new and training.end > training.start > 0):
         return None
     return mistake(
         "the update goes uphill",
@@ -119,7 +120,7 @@ def _turned(training: Training) -> Explanation | None:
     if turn.rate and (lost_most or (turn.rate.factor > 10 and lasts)):
         advice = f"Keep the learning rate near {turn.rate.before:.3g}."
         changed = number_line(turn.rate.after, training.site, "the learning rate is raised here")
-        clues = changed or scheduler_clues(history, update) or rate_clues(history, update)
+        clues = changed or rate_changes(history, update) or rate_clues(history, update)
     elif lost_most and turn.sudden and thrown and not training.chases_itself:
         advice = (
             "Look at that step's batch for a bad sample. If it is sound, lower the learning rate, or call "
@@ -144,13 +145,20 @@ def _at_chance(inquiry: Inquiry, training: Training) -> Explanation | None:
         return None
     if training.end < 0.97 * chance or training.chases_itself:
         return None
+    # A fit of one number to all the samples can do no better.
+    if all(
+        value.requires_grad or not value.shape for value in training.history.upstream([criterion.prediction])
+    ):
+        return None
     evidence = (
         f"After {steps:,} steps the loss is {training.end:.3g}. Guessing, with no look at the input, gives "
         f"{chance:.3g}."
     )
     cause = None if training.warms_up else _decayed(training) or same_output(inquiry, training)
-    if cause is None and not (training.warms_up or training.still_falls):
-        cause = _held_back(training) or (_look_at_the_data(training, criterion) if steps >= _MANY else None)
+    if cause is None and not training.warms_up:
+        cause = _held_back(training) if steps >= 2 * FEW else None
+    if cause is None and steps >= _MANY and not (training.warms_up or training.may_be_falling):
+        cause = _look_at_the_data(training, criterion)
     if cause is None:
         inquiry.remarks.append(f"{evidence} It may only need more steps.")
         return None
@@ -172,7 +180,7 @@ def _decayed(training: Training) -> Cause | None:
 
 
 def _held_back(training: Training) -> Cause | None:
-    if unscaled := unscaled_input(training.history, [training.loss]):
+    if not training.may_be_falling and (unscaled := unscaled_input(training.history, [training.loss])):
         return unscaled
     if training.update is None or not (stuck := training.stuck_layer(training.latest)):
         return None
@@ -180,15 +188,22 @@ def _held_back(training: Training) -> Cause | None:
     return Cause(rate_clues(training.history, training.update), advice)
 
 
-def _look_at_the_data(training: Training, criterion: Criterion) -> Cause:
+def _look_at_the_data(training: Training, criterion: Criterion) -> Cause | None:
     history, target = training.history, criterion.target
-    ratio = training.largest_update(training.vitals.readings[-3:]).ratio
+    # Targets that are drawn at random are a stand-in for data, in a run that only tests the code.
+    if target and (drawn := history.maker(target)) and drawn.random and not drawn.tensors:
+        return None
+    ratio = training.largest_update(training.vitals.readings).ratio
     if training.update is not None and 0 < ratio < 1e-4:
         advice = f"The updates are at most {ratio:.1g} of the weights. {step_sizes.raise_the_rate(training, ratio)}"
         return Cause(rate_clues(history, training.update), advice)
+    # The weights have not yet had the time to go far.
+    if ratio * training.vitals.steps < 1:
+        return None
     trail = [target, history.entry(target, lambda value: value.dtype == target.dtype)] if target else []
     return Cause(
         [Clue(clue.site, clue.note) for v in trail for clue in made_here(history, v, "has the targets")],
         "Check that each input is still paired with its own target, and that it holds what it takes to "
-        "predict that. Then train on one small batch: if that loss does not go to 0, the fault is in the model.",
+        "predict that. Then train on one small batch: if that loss does not go to 0, the fault is in the model, or "
+        "it needs a higher learning rate.",
     )

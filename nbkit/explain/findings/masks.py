@@ -8,13 +8,14 @@ import torch
 
 from nbkit.explain.clues import made_here
 from nbkit.explain.explanation import Clue, Explanation, mistake_in, row_of
+from nbkit.explain.failures.shapes import clash
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.history import History
 from nbkit.graph.node import Node, Value
 from nbkit.graph.ops import Family, arguments, is_a, plain
 
 _STEPS = 8
-_LINES = 4
+_LINES = 6
 # The share of the attention below which a position counts as hidden.
 _HIDDEN = 1e-4
 
@@ -53,7 +54,7 @@ def _true_keeps(node: Node) -> bool:
 
 def _last_of_each_line(nodes: Iterable[Node]) -> list[Node]:
     attending = (n for n in nodes if (is_a(n, Family.ATTENTION) or plain(n) == "softmax") and n.outputs)
-    return list({node.source: node for node in attending if not node.deferred}.values())[-_LINES:]
+    return list({node.site: node for node in attending if not node.deferred}.values())[-_LINES:]
 
 
 def _layer_masks(node: Node) -> list[Value]:
@@ -90,12 +91,16 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
     if not chain:
         return None
     dim = arguments(softmax).get("dim") or -1
+    if dim in (-1, len(softmax.shape or ()) - 1) and (found := _of_whole_rows(inquiry, softmax)):
+        return found
     after = [(mask, node) for node in chain[1:] for mask in _masks_of(node)]
     for mask, node in [*_masks_before(inquiry, softmax), *after]:
         marked = _marks_of(inquiry, mask, node)
         if marked is None or not _is_ordered(marked) or dim not in (-1, len(softmax.shape or ()) - 1):
             continue
         (weights,) = inquiry.contents([n for n in chain if not is_a(n, Family.DROPOUT)][-1].outputs[0])
+        if clash(marked.shape, weights.shape):
+            continue
         marked = marked.expand(weights.shape)
         # A row that is all of one kind says nothing.
         rows = marked.any(dim=-1) & ~marked.all(dim=-1)
@@ -112,7 +117,7 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
                 "A score of 0 is an ordinary score. Hide a position with "
                 '`scores = scores.masked_fill(hidden, float("-inf"))`.'
             )
-            if not inquiry.users.get(node.outputs[0]):
+            if not node.writes and not inquiry.users.get(node.outputs[0]):
                 advice = (
                     f"`{node.op}` returns a new tensor, and that is thrown away. Assign it to the scores."
                 )
@@ -136,10 +141,27 @@ def _by_hand(inquiry: Inquiry, softmax: Node) -> Explanation | None:
     return None
 
 
+def _of_whole_rows(history: History, softmax: Node) -> Explanation | None:
+    """A padding mask that was given its extra dimension in the wrong place."""
+    node = history.maker(softmax.inputs[0])
+    mask = arguments(node).get("mask") if node and plain(node) == "masked_fill" else None
+    if node is None or not isinstance(mask, Value) or _masks_before(history, softmax):
+        return None
+    shape = softmax.shape or ()
+    if len(shape) < 3 or mask.shape[-2:] != (shape[-1], 1) or shape[-1] == 1:
+        return None
+    evidence = (
+        "It fills whole rows, and the softmax runs along each row: the other rows still see every position."
+    )
+    return _explanation(
+        history, node, mask, [], evidence, "Make it mark columns: swap its last two dimensions, with `.mT`."
+    )
+
+
 def _keeps_shape(node: Node) -> bool:
-    return (
-        is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT | Family.MASK)
-        or plain(node) == "masked_fill"
+    return is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT | Family.MASK) or plain(node) in (
+        "masked_fill",
+        "setitem",
     )
 
 
@@ -236,7 +258,7 @@ def _hides_the_wrong_part(
     elif (
         square
         and torch.equal(seen, everything.triu())
-        and len(_last_of_each_line(inquiry.program.nodes)) == 1
+        and len({other.source for other in _last_of_each_line(inquiry.program.nodes)}) == 1
     ):
         # With a second attention, this may be the backward half of a pair.
         evidence = "It is transposed: each position sees its future, and not its past."

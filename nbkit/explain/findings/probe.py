@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -91,9 +92,14 @@ class Probe:
         inputs = [input_node(value, Live("input", tensor)) for value, tensor in given.items()]
         trace = Trace()
         try:
-            Executable(Program((*inputs, *nodes)), list(given), ()).trial(
-                list(given.values()), self._clock, Values(trace, only, _LARGEST, _BUDGET), same_draws=False
-            )
+            # Torch has warned of all that it had to when the user ran this.
+            with warnings.catch_warnings(action="ignore"):
+                Executable(Program((*inputs, *nodes)), list(given), ()).trial(
+                    list(given.values()),
+                    self._clock,
+                    Values(trace, only, _LARGEST, _BUDGET),
+                    same_draws=False,
+                )
         except Unchecked:
             raise
         except (Refusal, Stopped):

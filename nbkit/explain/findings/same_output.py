@@ -47,6 +47,9 @@ def same_output(inquiry: Inquiry, training: Training) -> Cause | None:
     clues = op_clues(
         node, f"the samples differ before this {node.op}, and not after it: its result is {summary(tensor)}"
     )
+    if not tensor.any() and any(value.is_weight for value in node.tensors):
+        # A penalty may have set the weights to zero, and rightly.
+        return None
     if weight := next((v for v in node.tensors if v.is_weight and len(v.shape) > 1), None):
         advice = (
             "The weights are so small that the signal dies out. Start them with `nn.init.kaiming_normal_`."

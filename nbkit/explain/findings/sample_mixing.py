@@ -19,9 +19,10 @@ from nbkit.explain.findings import masks, views
 from nbkit.explain.findings.criterion import criterion_of
 from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Probe, Unchecked
-from nbkit.explain.history import History, is_from_outside
+from nbkit.explain.history import History, is_from_outside, title
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import Family, arguments, is_a
+from nbkit.graph.ops import Family, arguments, is_a, plain
+from nbkit.graph.structure import leaves
 from nbkit.observe.trace import Trace
 from nbkit.source.files import notebook
 
@@ -52,6 +53,13 @@ def find(inquiry: Inquiry) -> Iterator[Explanation]:
     except Unchecked:
         if (found := scrambled) is None:
             raise
+    layers = [node for node in behind if _batch_first(node) is False]
+    if not found and layers and _may_be_batch_first(inquiry, (layer := layers[-1]).inputs[0]):
+        steps, samples, _ = layer.inputs[0].shape
+        inquiry.remarks.append(
+            f"{title(layer)} reads its input as {steps} steps of {samples} sequences. If it is the other way "
+            "round, build it with `batch_first=True`."
+        )
     if found:
         losses = [
             user for user in inquiry.users.get(prediction, ()) if user.shape == () or is_a(user, Family.LOSS)
@@ -77,8 +85,10 @@ def _last_prediction(history: History) -> Value | None:
     for node in reversed(nodes):
         if node.kind is not Kind.OP or node.error or not node.outputs:
             continue
-        if is_a(node, Family.LOSS) and history.maker(node.inputs[0]):
-            return node.inputs[0]
+        if is_a(node, Family.LOSS) and (maker := history.maker(node.inputs[0])):
+            # A loss that is added up over `output[i]` is about all of the output.
+            by_row = is_a(maker, Family.INDEX) and isinstance(arguments(maker).get("index"), int)
+            return maker.inputs[0] if by_row and history.maker(maker.inputs[0]) else node.inputs[0]
         result = node.outputs[0]
         if (
             result.shape
@@ -136,6 +146,8 @@ class _Experiment:
 
     def _is_batch_first(self, source: Value) -> bool:
         """Whether it is known to be: it was picked by a tensor of indices, or a loader stacked it."""
+        if self._has_time_second(source):
+            return True
         if (node := self.inquiry.maker(source)) is not None:
             index = arguments(node).get("index") if is_a(node, Family.INDEX) else None
             return isinstance(index, Value) and len(index.shape) == 1
@@ -150,6 +162,25 @@ class _Experiment:
             and any(v.shape[0] in sizes for v in alike)
         )
 
+    def _has_time_second(self, source: Value) -> bool:
+        """Whether the targets are the input moved or added up along dimension 1, as `tokens[:, 1:]` is."""
+        history, whole = self.inquiry, self.inquiry.base(source)
+        losses = [node for node in history.users.get(self.prediction, ()) if len(node.tensors) > 1]
+        targets = [value for node in losses for value in node.tensors if not value.requires_grad]
+        own = history.maker(source)
+        for node in filter(
+            None, map(history.maker, history.upstream(targets, lambda value: value is not whole))
+        ):
+            if not node.inputs or node.inputs[0] not in (source, whole):
+                continue
+            given = arguments(node)
+            if plain(node) in ("cumsum", "roll", "flip"):
+                return leaves(given.get("dim", given.get("dims")), int) == [1]
+            index = given.get("index") if own and own is not node and is_a(own, Family.INDEX) else None
+            if isinstance(index, tuple) and index[0] == slice(None) and isinstance(index[1], slice):
+                return own is not None and index[1].start is not None and own.args[1:] != node.args[1:]
+        return False
+
     def _is_shuffled(self, source: Value) -> bool:
         """Rows in a random order are not the steps of a sequence."""
         if self.inquiry.maker(source) is None:
@@ -163,8 +194,7 @@ class _Experiment:
     def _is_of_each_sample(self, softmax: Node) -> bool:
         """Whether it makes the prediction, or the attention of each sample. A column weighs the samples."""
         shape = softmax.shape or ()
-        attends = len(shape) > 2 and shape[-1] == shape[-2] != shape[0]
-        return shape[-1] != 1 and (shape == tuple(self.shape) or attends)
+        return len(shape) > 2 or (shape[-1] != 1 and shape == tuple(self.shape))
 
     def across_time(self) -> Explanation | None:
         """Under a causal mask, a change to the last position must leave the others alone."""
@@ -205,20 +235,20 @@ class _Experiment:
 
     def _where_it_leaves(self, change: _Change) -> Node:
         """Back from the prediction, for as long as the change is outside its own slice."""
-        plain, changed = self.probe.values(), self._changed(change, None)
+        same, changed = self.probe.values(), self._changed(change, None)
         made = {value: node for node in self.probe.nodes for value in node.outputs}
 
         def has_left(value: Value) -> bool:
-            if value in made and value.dtype is not None and plain.tensor(value) is None:
+            if value in made and value.dtype is not None and same.tensor(value) is None:
                 raise Unchecked("the model's results are too large to keep")
-            moved = _moved(value, plain, changed) if value in made else None
+            moved = _moved(value, same, changed) if value in made else None
             return moved is not None and not _stays(moved, change)
 
         node = made[self.prediction]
         while (earlier := next(filter(has_left, node.tensors), None)) is not None:
             node = made[earlier]
         # A view can scramble the samples into what looks like another layout of them.
-        feeding = made.get(node.inputs[0])
+        feeding = made.get(node.inputs[0]) if node.inputs else None
         return feeding if feeding is not None and views.swaps_sizes(feeding) else node
 
     def _scrambles(self, node: Node, change: _Change) -> bool:
@@ -243,10 +273,10 @@ class _Experiment:
                 "It takes the samples for the steps of one sequence. Build it with "
                 f"`batch_first={not batch_first}`."
             )
-        elif batch_first is not None and len(node.inputs[0].shape) == 2 and self._is_shuffled(change.source):
+        elif batch_first is not None and self._is_shuffled(change.source):
             advice = (
-                "It takes an input of two dimensions for the steps of one sequence. Give it "
-                "(batch, time, features), as with `.unsqueeze(-1)`, and build it with `batch_first=True`."
+                "It takes the whole batch for one sequence. Give it (batch, time, features), as with "
+                "`.unsqueeze(-1)`, and build it with `batch_first=True`."
             )
         elif is_a(node, Family.SOFTMAX) and change.size == self.shape[0] and self._is_of_each_sample(node):
             clues = op_clues(node, f"this {node.op} runs across the samples")
@@ -276,6 +306,16 @@ def _batch_first(node: Node) -> bool | None:
     return layer.batch_first if isinstance(layer, torch.nn.MultiheadAttention) else None
 
 
+def _may_be_batch_first(history: History, sequences: Value) -> bool:
+    """Where every step has a target, both readings are possible. Code that transposes knows the layout."""
+    makers = filter(None, map(history.maker, history.upstream([sequences])))
+    return (
+        len(sequences.shape) == 3
+        and 1 not in sequences.shape[:2]
+        and not any(is_a(n, Family.MOVE) for n in makers)
+    )
+
+
 def _loaders() -> list[DataLoader[object]]:
     return [item for item in list(notebook.variables.values()) if issubclass(type(item), DataLoader)]
 
@@ -288,9 +328,9 @@ def _picks_one(node: Node) -> bool:
     )
 
 
-def _moved(value: Value, plain: Trace, changed: Trace) -> torch.Tensor | None:
+def _moved(value: Value, same: Trace, changed: Trace) -> torch.Tensor | None:
     """Which elements differ by more than rounding. None if none does."""
-    before, after = plain.tensor(value), changed.tensor(value)
+    before, after = same.tensor(value), changed.tensor(value)
     if before is None or after is None or before.shape != after.shape or not before.dim():
         return None
     moved = ~torch.isclose(after, before, rtol=1e-5, atol=1e-6, equal_nan=True)

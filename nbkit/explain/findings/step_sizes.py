@@ -10,7 +10,7 @@ from nbkit.explain.clues import cast_clue
 from nbkit.explain.explanation import Cause, Clue, Explanation, mistake
 from nbkit.explain.findings.input_scale import unscaled_input
 from nbkit.explain.findings.training import AGAIN, FEW, Training
-from nbkit.explain.optimizers import optimizer_clues, rate_clues, scheduler_clues, setting_of
+from nbkit.explain.optimizers import optimizer_clues, rate_changes, rate_clues, setting_of
 from nbkit.graph.node import Kind, Node, dtype_text
 
 # An update against its weights. New weights have further to go than trained ones.
@@ -54,7 +54,7 @@ def too_large(training: Training) -> Explanation | None:
 
 def too_small(training: Training) -> Explanation | None:
     steps, update = training.vitals.steps, training.update
-    if steps < FEW or update is None or len(training.updates) < 3 or training.warms_up:
+    if steps < FEW or update is None or not training.keeps_updating or training.warms_up:
         return None
     # A run that has learned most of what it can may slow down as it likes.
     if training.end < training.start / 2:
@@ -112,17 +112,15 @@ def _rounded_away(training: Training, slope: float) -> Cause | None:
 
 
 def _rate_has_fallen(training: Training, update: Node) -> Cause | None:
-    clues, rates = scheduler_clues(training.history, update), [rate for _, rate in training.rates]
+    clues, rates = rate_changes(training.history, update), [rate for _, rate in training.rates]
     wanted = max([*rates, setting_of(update, "initial_lr")])
     now = rates[len(rates) // 2] if rates else setting_of(update, "lr")
     if not clues or now > 1e-3 * wanted:
         return None
-    advice = "Call its `step()` after each update, or it stays at its first value."
-    if any(
-        node.kind is Kind.UPDATE and node.site is clues[0].site for node in training.history.after(update)
-    ):
-        advice = "Call its `step()` once in an epoch, not after each batch, or give it a longer period."
-    return Cause(clues, f"The scheduler has taken the learning rate from {wanted:.3g} to {now:.2g}. {advice}")
+    advice = "Lower it once in an epoch, not after each batch, or by less each time."
+    if len(set(rates)) < 2:
+        advice = "Call the scheduler's `step()` after each update, or the rate stays at its first value."
+    return Cause(clues, f"The learning rate has gone from {wanted:.3g} to {now:.2g}. {advice}")
 
 
 def _clipped(training: Training, update: Node, ratio: float, slope: float) -> Cause | None:

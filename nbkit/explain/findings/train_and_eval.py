@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nbkit.explain.clues import block_clues, call_at
+from nbkit.explain.clues import block_clues, call_at, constructor_clues
 from nbkit.explain.explanation import Clue, Explanation, mistake, mistake_in
 from nbkit.explain.history import History, is_held, title
 from nbkit.explain.optimizers import is_step
-from nbkit.graph.node import Kind, Node
+from nbkit.graph.depend import is_view
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, arguments, facts, is_a, plain
 from nbkit.graph.origin import Scope, Site
 
 
 def find(history: History) -> Iterator[Explanation]:
-    # For each call of a model, its ops that have a training switch.
+    # For each call of a model, its ops.
     calls: dict[Scope, list[Node]] = defaultdict(list)
     for node in history.program.nodes:
-        if node.scope and node.kind is Kind.OP and node.outputs and facts(node).evaluation:
+        if node.scope and node.kind is Kind.OP and node.outputs:
             calls[node.scope.outermost].append(node)
     last: dict[Site, Scope] = {}
     for call in calls:
@@ -27,6 +28,7 @@ def find(history: History) -> Iterator[Explanation]:
     yield from filter(
         None, (_left_in_eval(history, calls, call) for call in last.values() if not call.training)
     )
+    yield from filter(None, [_outside_a_model(history)])
     judged = set()
     for call in reversed(last.values()):
         if call.module in judged:
@@ -35,9 +37,34 @@ def find(history: History) -> Iterator[Explanation]:
         if not call.training:
             judged.add(call.module)
             yield from filter(None, (_ignores_eval(history, node) for node in active))
+        elif active and active[0].ambient.grad and _trains(history, calls, call.site):
+            # The last pass of a loop that stopped early has no backward pass either.
+            continue
         elif active and (score := _score(history, active[-1])) and _is_forgotten(history, call, active[0]):
             judged.add(call.module)
             yield _not_in_eval(call, active, score)
+
+
+def _trains(history: History, calls: dict[Scope, list[Node]], site: Site) -> bool:
+    first = next(nodes for call, nodes in calls.items() if call.site is site)
+    return any(user.kind is Kind.BACKWARD for user in history.downstream(first[-1].outputs))
+
+
+def _outside_a_model(history: History) -> Explanation | None:
+    """`F.dropout` in a plain function, which has no `eval()`."""
+    drops = (
+        n for n in reversed(history.program.nodes) if n.random and n.scope is None and is_a(n, Family.DROPOUT)
+    )
+    node = next((node for node in drops if not node.ambient.grad), None)
+    if node is None or _spells_training(node) or (score := _score(history, node)) is None:
+        return None
+    return mistake_in(
+        node,
+        "dropout stays on in an evaluation",
+        "ignores eval()",
+        [Clue(score.site, "the result is scored here")],
+        "`F.dropout` drops numbers unless it is told not to. Pass `training=False` when you evaluate.",
+    )
 
 
 def _last_switch(history: History, node: Node) -> Node | None:
@@ -48,13 +75,15 @@ def _last_switch(history: History, node: Node) -> Node | None:
 
 
 def _is_on(node: Node) -> bool:
-    return node.random or (is_a(node, Family.NORM) and bool(node.writes))
+    works = node.random or (is_a(node, Family.NORM) and bool(node.writes))
+    return works and bool(facts(node).evaluation)
 
 
 def _score(history: History, node: Node) -> Node | None:
     """The op that scores the model's result, unless that result is trained on."""
     users = list(history.downstream(node.outputs))
-    if any(user.kind is Kind.BACKWARD for user in users):
+    # A spread of results is a measure of uncertainty, which needs the noise.
+    if any(user.kind is Kind.BACKWARD or (is_a(user, Family.SPREAD) and not user.scope) for user in users):
         return None
     results = {value for user in (node, *users) for value in user.outputs}
     for user in users:
@@ -123,12 +152,18 @@ def _is_forgotten(history: History, call: Scope, first: Node) -> bool:
         if node.kind is Kind.SETTING and node.args and node.args[0] is model:
             return False
         # Several passes over one input, to measure the uncertainty that dropout gives.
-        again = node.site is inside[0].site and node is not inside[0]
-        if again and node.inputs[:1] == inside[0].inputs[:1]:
+        again = node.site is inside[0].site and node is not inside[0] and node.inputs
+        if again and _taken_as(history, node.inputs[0]) == _taken_as(history, inside[0].inputs[0]):
             return False
         if not weights.isdisjoint(node.writes) and (node.kind is Kind.UPDATE or len(node.inputs) > 1):
             return True
     return False
+
+
+def _taken_as(history: History, value: Value) -> object:
+    """Equal for two values that are the same slice of one tensor."""
+    node = history.maker(value)
+    return node.args if node and is_view(node) else value
 
 
 def _not_in_eval(call: Scope, active: Sequence[Node], score: Node) -> Explanation:
@@ -161,7 +196,7 @@ def _ignores_eval(history: History, node: Node) -> Explanation | None:
             return None
         advice = (
             "`eval()` reaches only the layers that the model holds. Make this one in `__init__`, as "
-            "`self.dropout = ...`."
+            "`self.dropout = ...`, or keep it in an `nn.ModuleList`."
         )
     elif node.stack and node.stack[-1].library:
         return None
@@ -176,6 +211,8 @@ def _ignores_eval(history: History, node: Node) -> Explanation | None:
         return None
     switch = _last_switch(history, node)
     clues = [Clue(switch.site, "this switches the model to evaluation", obvious=True)] if switch else []
+    if node.scope.training:
+        clues = [*constructor_clues(node, "the model does not know of this layer"), *clues]
     fact = (
         f"`{node.scope.outermost.module.path}` is in evaluation mode, and this still drops numbers at random."
     )

@@ -55,8 +55,9 @@ class Turn:
 
 
 class Training:
-    def __init__(self, history: History, site: Site, vitals: Vitals) -> None:
-        self.history, self.site, self.vitals = history, site, vitals
+    def __init__(self, history: History, site: Site, vitals: Vitals, continues: bool) -> None:
+        """`continues` is whether an earlier run has trained some of these weights."""
+        self.history, self.site, self.vitals, self._continues = history, site, vitals, continues
         passes = (node for node in history.program.nodes if node.kind is Kind.BACKWARD and not node.error)
         # Empty if the recording has forgotten them.
         self.passes = [node for node in passes if node.site is site]
@@ -100,6 +101,11 @@ class Training:
     @property
     def update(self) -> Node | None:
         return self.updates[-1] if self.updates else None
+
+    @property
+    def keeps_updating(self) -> bool:
+        """Whether there have been a few updates. `fit` runs the passes that are held again and again."""
+        return len(self.updates) * self.vitals.steps >= 3 * len(self.passes)
 
     @property
     def rate(self) -> float | None:
@@ -169,13 +175,12 @@ class Training:
     @cached_property
     def is_new(self) -> bool:
         """Whether its weights were made while recording, and neither loaded nor trained before this run."""
-        memories = {weight.memory for weight in self.weights.values()}
-        for node in self.history.before(self.passes[0]):
-            trains = node.kind is Kind.BACKWARD and node.site is not self.site
-            loads = plain(node) in ("copy", "set_data") and node.inputs[-1].live is not None
-            if any((trains and -m in memories) or (loads and m in memories) for m in node.writes):
-                return False
-        return not any(is_from_outside(weight) or weight.tracked.copied for weight in self.weights.values())
+        weights = self.weights.values()
+        if self._continues or any(is_from_outside(weight) or weight.tracked.copied for weight in weights):
+            return False
+        memories = {weight.memory for weight in weights}
+        writers = (n for n in self.history.before(self.passes[0]) if not memories.isdisjoint(n.writes))
+        return not any(plain(n) in ("copy", "set_data") and n.inputs[-1].live is not None for n in writers)
 
     @cached_property
     def changes_the_input(self) -> bool:
@@ -219,14 +224,15 @@ class Training:
         return len(rates) > 3 and rates[-1] > rates[len(rates) * 3 // 4 - 1] > rates[0]
 
     @property
-    def still_falls(self) -> bool:
-        """Whether the last quarter of the run is lower than the one before, by more than its scatter."""
+    def may_be_falling(self) -> bool:
+        """Whether the last quarter of the run is lower than the one before, or too noisy to tell."""
         losses = [loss for _, loss in self.points]
         quarter = len(losses) // 4
         earlier, later = losses[-2 * quarter : -quarter], losses[-quarter:]
-        return fmean(earlier) - fmean(later) > max(
-            0.005 * fmean(later), 2 * stdev(later) * math.sqrt(2 / quarter)
-        )
+        doubt = 2 * stdev(later) * math.sqrt(2 / quarter)
+        # Near the level of guessing, the last small gains say nothing.
+        least = 0.005 * fmean(later) if self.end < 1.5 * (self.chance or math.inf) else 0.0
+        return fmean(earlier) - fmean(later) > max(least, doubt) or doubt > 0.04 * fmean(later)
 
     @property
     def has_learned(self) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from nbkit.explain.explanation import Clue, Explanation, mistake, row_of
-from nbkit.explain.history import History, is_from_outside, is_held, title
+from nbkit.explain.history import History, is_from_outside, is_held, loop_depth, title
 from nbkit.explain.missing_gradients import cut_by, through_python
-from nbkit.explain.optimizers import is_step, optimizer_clues
+from nbkit.explain.optimizers import is_step, optimizer_clues, sets_gradient
 from nbkit.graph.live import Tracked
 from nbkit.graph.node import Kind, Node, Value
 from nbkit.graph.ops import Family, facts, is_a, plain
@@ -46,7 +46,7 @@ def _cut_off(history: History, step: Node, backward: Node) -> Explanation | None
     """Weights of the optimizer that the loss was computed from, and that no backward pass has reached."""
     nodes = [node for node in history.program.nodes if node.site.run is step.site.run]
     filled = {-memory for node in nodes if not node.resets for memory in node.writes if memory < 0}
-    by_hand = {-node.writes[0] for node in nodes if node.op == "set_grad" and len(node.inputs) > 1}
+    by_hand = {-node.writes[0] for node in nodes if sets_gradient(node)}
     missed = [v for v in step.touches if v.requires_grad and v.memory not in filled | by_hand]
     # The loop may set them in another way, as it does an average of weights.
     looped = {
@@ -164,7 +164,7 @@ def _untrained(history: History, step: Node, backward: Node) -> Explanation | No
         advice = "Wrap it in `nn.Parameter(...)`, and make the optimizer again."
     elif unrelated:
         clues = [*clues, Clue(made.site, "the model that is being trained is made here")]
-        cell = clues[0].site.run.cell if len(clues) > 1 else None
+        cell = clues[0].site.run.cell
         again = (
             f": run In[{cell}] again" if cell and cell < (made.site.run.cell or 0) else ", after the model"
         )
@@ -183,6 +183,9 @@ def _made_anew(history: History, step: Node, backward: Node) -> Explanation | No
     """A model and its optimizer, made inside the loop: each gets one update, and is then thrown away."""
     made = [history.program.producer[weight] for weight in step.touches]
     if step.repeat < _MANY or not made or any(weight.tracked.copied for weight in step.touches):
+        return None
+    # A loop of its own around the step shows that each model is meant to be one experiment.
+    if loop_depth(step) > loop_depth(made[0]):
         return None
     # Weights that take over their values from earlier ones do go on learning.
     writers = [node for weight in step.touches for node in history.writers(weight.memory) if node is not step]
@@ -275,7 +278,9 @@ def _plain_weights(history: History, backward: Node) -> list[Value]:
         uses = [
             node for node in history.users[value] if node.kind is Kind.OP and node.repeat and node.outputs
         ]
-        if not _is_parameter(value) and uses and all(weighs(value, node) for node in uses):
+        # Code that differentiates by it, as for a differential equation, takes it for an input.
+        asked_about = any(node.kind is Kind.BACKWARD for node in history.users[value])
+        if not (_is_parameter(value) or asked_about) and uses and all(weighs(value, node) for node in uses):
             found.append(value)
     return found
 
