@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from nbkit.source.files import notebook
 from nbkit.api import workspaces
 from nbkit.api.graph import Graph
 from nbkit.api.recall import recall
@@ -18,6 +17,7 @@ from nbkit.graph.errors import Refusal
 from nbkit.graph.node import Node, Value
 from nbkit.record.outdated import outdated_values
 from nbkit.replay.stepping import step_through
+from nbkit.source.files import notebook
 
 if TYPE_CHECKING:
     from nbkit.explain.findings.inquiry import Inquiry
@@ -62,7 +62,7 @@ def health() -> Report:
     ...         optimizer.step()
     ...     report = health()
     >>> str(report).splitlines()[2]
-    'loss           █▆▄▃▂▂▁▁▁▁  2 -> 0.036'
+    'loss           █▇▆▆▅▄▃▃▂▁  2 -> 0.036'
     """
     from nbkit.explain import answers
 

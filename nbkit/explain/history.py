@@ -161,8 +161,7 @@ class History:
 
 def only_rearranges(node: Node) -> bool:
     """Whether its result holds nothing but numbers of its first operand."""
-    copies = plain(node) in ("clone", "contiguous", "expand", "split", "chunk", "unbind")
-    return copies or is_a(node, Family.MOVE | Family.RESHAPE | Family.INDEX | Family.CAST)
+    return is_a(node, Family.COPIES | Family.MOVE | Family.RESHAPE | Family.INDEX | Family.CAST)
 
 
 def loop_depth(node: Node) -> int:

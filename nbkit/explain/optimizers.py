@@ -6,11 +6,11 @@ from itertools import islice
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from nbkit.graph.origin import Site
 from nbkit.explain.clues import assignment_clues, key_clues, number_clues
 from nbkit.explain.explanation import Clue
 from nbkit.explain.history import History
 from nbkit.graph.node import Kind, Node
+from nbkit.graph.origin import Site
 from nbkit.graph.structure import leaves
 from nbkit.observe.monitor import optimizer_of
 from nbkit.source.constructors import made_at

@@ -20,6 +20,13 @@ class Family(Flag):
     RESHAPE = auto()
     INDEX = auto()  # `t[i]` and `t[i] = v`
     JOIN = auto()
+    COPIES = auto()  # its results hold its operand's numbers, whole, repeated or in parts
+    PICKS = auto()  # takes elements by their positions
+    OVERWRITES = auto()  # puts other numbers in place of what a tensor held
+    LOADS = auto()  # and takes those from another tensor
+    RUNS_ALONG = auto()  # shifts or adds up along one dimension, as for the steps of a sequence
+    MAGNITUDE = auto()  # turns a difference into the size of an error
+    TOTAL = auto()
     CAST = auto()  # returns its operand itself when that already has the dtype or device
     DETACH = auto()
     FROM_DATA = auto()  # makes a tensor of Python data
@@ -37,6 +44,8 @@ class Family(Flag):
     NORM = auto()
     DROPOUT = auto()
     ACTIVATION = auto()
+    DIES = auto()  # an activation that is 0 for every negative input
+    SATURATES = auto()  # an activation that flattens out toward both of its limits
     SOFTMAX = auto()
     LOG = auto()
     SPREAD = auto()
@@ -70,6 +79,15 @@ _MEMBERS = {
     Family.RESHAPE: _RESHAPES,
     Family.INDEX: "getitem setitem",
     Family.JOIN: "cat stack",
+    Family.COPIES: "clone contiguous expand split chunk unbind",
+    Family.PICKS: "getitem gather take_along_dim",
+    Family.OVERWRITES: "zero fill copy set_data setitem _foreach_zero",
+    Family.LOADS: "copy set_data",
+    Family.RUNS_ALONG: "cumsum cumprod roll flip",
+    Family.MAGNITUDE: "square pow abs mul norm",
+    Family.TOTAL: "mean sum norm",
+    Family.DIES: "relu relu6",
+    Family.SATURATES: "sigmoid tanh",
     Family.CAST: """to type type_as float double half bfloat16 long int short char byte bool cfloat cdouble
         chalf cpu cuda xpu as_tensor asarray""",
     Family.DETACH: "detach data",

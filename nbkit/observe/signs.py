@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from nbkit.graph.node import Node, Value
-from nbkit.graph.ops import plain
+from nbkit.graph.ops import Family, is_a, plain
 
 _WEIGHT_SAMPLE = 4096
 _OUTPUT_SAMPLE = 1 << 16
@@ -73,16 +73,16 @@ def stuck_share(node: Node, output: torch.Tensor) -> torch.Tensor | None:
 
     A unit of a ReLU is dead if it is zero for the whole batch.
     """
-    op = plain(node)
-    if op in ("relu", "relu6"):
+    if is_a(node, Family.DIES):
         rows = torch.atleast_2d(_some_rows(output))
         # The units of an image are its channels.
         units = rows.transpose(0, 1).flatten(1) if rows.dim() > 3 else rows.flatten(0, -2).T
         return (units.amax(dim=1) <= 0).float().mean()
-    if op == "tanh":
-        return (_some_rows(output).abs() > 1 - _MARGIN).float().mean()
-    if op == "sigmoid":
-        return ((_some_rows(output) - 0.5).abs() > 0.5 - _MARGIN).float().mean()
+    if is_a(node, Family.SATURATES):
+        # Each of them rises all the way, so its limits are its values at the two infinities.
+        low, high = getattr(torch, plain(node))(torch.tensor([-math.inf, math.inf], device="cpu")).tolist()
+        rows = _some_rows(output)
+        return ((rows < low + _MARGIN) | (rows > high - _MARGIN)).float().mean()
     return None
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nbkit.graph.ops import Family, named
+
 _POINTS = 256
 _EVENTS = 8
 
@@ -93,7 +95,7 @@ class Signs:
 
     @property
     def stuck_as(self) -> str:
-        return "dead" if (self.activation or "").startswith("relu") else "saturated"
+        return "dead" if Family.DIES in named(self.activation or "").family else "saturated"
 
 
 @dataclass

@@ -122,7 +122,7 @@ def _log_likelihood(history: History, last: Node, factor: float) -> Criterion | 
     """`-probabilities[rows, target].log().mean()`, with the logarithm before the picking or after it."""
     logs = is_a(last, Family.LOG)
     pick = history.maker(last.inputs[0]) if logs else last
-    if pick is None or plain(pick) not in ("getitem", "gather") or len(pick.tensors) < 2:
+    if pick is None or not is_a(pick, Family.PICKS) or len(pick.tensors) < 2:
         return None
     table, target = pick.tensors[0], pick.tensors[-1]
     maker = history.maker(table)

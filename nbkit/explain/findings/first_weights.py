@@ -73,7 +73,7 @@ def saturated(training: Training) -> Explanation | None:
     early, late = training.stuck_layer(readings[1]), training.stuck_layer(training.latest)
     if early is None or late is None or (weight := training.weights.get(early[0])) is None:
         return None
-    squash = next((n for n in history.downstream([weight]) if plain(n) in ("tanh", "sigmoid")), None)
+    squash = next((n for n in history.downstream([weight]) if is_a(n, Family.SATURATES)), None)
     if squash is None or readings[1].layers[early[0]].activation != plain(squash):
         return None
     spread = readings[1].layers[early[0]].spread or 0.0

@@ -15,14 +15,12 @@ from nbkit.explain.history import History, loop_depth
 from nbkit.explain.optimizers import is_step, sets_gradient
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node
-from nbkit.graph.ops import Role, facts, plain
+from nbkit.graph.ops import Family, Role, facts, is_a, plain
 from nbkit.graph.origin import Site
 from nbkit.observe.monitor import optimizer_of
 from nbkit.observe.trainings import scaling_of
 from nbkit.source.constructors import made_at
 
-# The ops that replace all that a tensor held.
-_OVERWRITES = ("zero", "fill", "copy", "set_data", "setitem", "_foreach_zero")
 _NEARBY = 12
 # How many backward passes make a loop, and how many more than one update would gather.
 _PASSES, _ACCUMULATED = 3, 32
@@ -46,7 +44,7 @@ def find(history: History) -> Iterator[Explanation]:
 def _clears(node: Node) -> bool:
     # Scaling by a Python number is a deliberate decay; clipping scales by a tensor.
     decays = plain(node) == "mul" and len(node.inputs) == 1
-    return node.resets or node.opaque or decays or plain(node) in _OVERWRITES
+    return node.resets or node.opaque or decays or is_a(node, Family.OVERWRITES)
 
 
 def _stale_gradients(history: History) -> list[Explanation]:

@@ -28,8 +28,6 @@ _REACH = {
     "relu": (0, math.inf, "from 0 up"),
 }
 _BY_ELEMENT_OR_SHAPE = Family.BY_ELEMENT | Family.RESHAPE | Family.INDEX
-# What turns a difference into an error.
-_MAGNITUDES = ("square", "pow", "abs", "mul", "norm")
 # How far a rule follows a value, which keeps the time linear in the size of the graph.
 _STEPS = 12
 
@@ -209,7 +207,7 @@ def _is_accident(history: History, node: Node, column: Value, vector: Value) -> 
         return False
     if _sign(node) in ("==", "!="):
         return True
-    as_error = _sign(node) == "-" and any(plain(later) in _MAGNITUDES for later in after)
+    as_error = _sign(node) == "-" and any(is_a(later, Family.MAGNITUDE) for later in after)
     return as_error or predicted or is_a(after[-1], Family.PAIRED_LOSS)
 
 
@@ -235,7 +233,7 @@ def _to_one_number(history: History, node: Node) -> list[Node] | None:
             return None
         node = users[0]
         ops.append(node)
-        if is_a(node, Family.PAIRED_LOSS) or (plain(node) in ("mean", "sum", "norm") and node.shape == ()):
+        if is_a(node, Family.PAIRED_LOSS) or (is_a(node, Family.TOTAL) and node.shape == ()):
             return ops
         # A kernel, such as exp(-(a - b) ** 2), is made of all pairs on purpose.
         if not _by_element(node) or plain(node) == "exp":

@@ -159,10 +159,8 @@ def _of_whole_rows(history: History, softmax: Node) -> Explanation | None:
 
 
 def _keeps_shape(node: Node) -> bool:
-    return is_a(node, Family.BY_ELEMENT | Family.CAST | Family.DROPOUT | Family.MASK) or plain(node) in (
-        "masked_fill",
-        "setitem",
-    )
+    families = Family.BY_ELEMENT | Family.CAST | Family.DROPOUT | Family.MASK | Family.OVERWRITES
+    return is_a(node, families) or plain(node) == "masked_fill"
 
 
 def _to_product(history: History, softmax: Node) -> list[Node]:

@@ -21,7 +21,7 @@ from nbkit.explain.findings.inquiry import Inquiry
 from nbkit.explain.findings.probe import Probe, Unchecked
 from nbkit.explain.history import History, is_from_outside, title
 from nbkit.graph.node import Kind, Node, Value
-from nbkit.graph.ops import Family, arguments, is_a, plain
+from nbkit.graph.ops import Family, arguments, is_a
 from nbkit.graph.structure import leaves
 from nbkit.observe.trace import Trace
 from nbkit.source.files import notebook
@@ -174,7 +174,7 @@ class _Experiment:
             if not node.inputs or node.inputs[0] not in (source, whole):
                 continue
             given = arguments(node)
-            if plain(node) in ("cumsum", "roll", "flip"):
+            if is_a(node, Family.RUNS_ALONG):
                 return leaves(given.get("dim", given.get("dims")), int) == [1]
             index = given.get("index") if own and own is not node and is_a(own, Family.INDEX) else None
             if isinstance(index, tuple) and index[0] == slice(None) and isinstance(index[1], slice):

@@ -180,7 +180,7 @@ class Training:
             return False
         memories = {weight.memory for weight in weights}
         writers = (n for n in self.history.before(self.passes[0]) if not memories.isdisjoint(n.writes))
-        return not any(plain(n) in ("copy", "set_data") and n.inputs[-1].live is not None for n in writers)
+        return not any(is_a(n, Family.LOADS) and n.inputs[-1].live is not None for n in writers)
 
     @cached_property
     def changes_the_input(self) -> bool:
