@@ -215,6 +215,27 @@ curve = torch.zeros(2)
 for i in range(2):
     out = x * i
     curve[i] = out.sum().item()
+## a table of results
+results = {}
+for k in (1, 2):
+    h = x * k
+    results[k] = {"h": h, "level": h.sum().item()}
+for k, result in results.items():
+    print(result["level"])
+    out = result["h"] + k
+## a confusion matrix
+counts = torch.zeros(2, 2)
+for a, b in zip((x > 0).long().tolist(), (x > 1).long().tolist()):
+    counts[a, b] += 1
+out = x * 2
+## a loop in a try
+curve = []
+try:
+    for i in range(2):
+        out = x * i
+        curve.append(out.sum().item())
+except RuntimeError as error:
+    print(error)
 ## a loop over rows
 for row in x:
     print(row.item())
@@ -690,6 +711,18 @@ def test_a_number_that_a_traced_function_returns_is_a_guard(mode):
     graph = nbkit.trace(lambda x: (x * 2, x.sum().item()), torch.ones(2), mode=mode)
     with pytest.raises(nbkit.Refusal, match=r"item\(\)"):
         graph(torch.zeros(2))
+
+
+def test_the_code_around_a_traced_call_is_no_part_of_it():
+    def rescale(x, log):
+        log.append(x.max().item())
+        return x / x.max()
+
+    def traced(function):
+        log = []
+        return nbkit.trace(lambda x: function(x, log), torch.ones(2))
+
+    assert_close(traced(rescale)(torch.tensor([1.0, 2.0])), torch.tensor([0.5, 1.0]))
 
 
 def test_a_check_in_a_helper_guards_what_follows_it():

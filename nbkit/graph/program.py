@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -131,6 +131,11 @@ class Program:
     def is_state(self, value: Value) -> bool:
         """Whether this is a parameter, a buffer or a trained leaf itself, rather than a view of one."""
         return value.live is not None and value.memory in self.state
+
+    def names_apart(self, memories: Container[int]) -> set[str]:
+        """The variables that never held a tensor in one of these memories."""
+        named = [(value.name, value) for value in self.producer if value.name] + [*self.names.items()]
+        return {name for name, _ in named} - {name for name, value in named if value.memory in memories}
 
     def results(self) -> dict[str, Value]:
         """The named values that this program computes."""

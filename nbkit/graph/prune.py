@@ -174,9 +174,7 @@ class _Bearing(Needs):
             needs.keep_names(name for name, value in program.names.items() if value.tracked in identities)
         if program.signature is not None:
             self.need(self.reach.result)
-        memories = {value.memory for value in lineage.values}
-        named = [(value.name, value) for value in program.producer if value.name] + [*program.names.items()]
-        apart = {name for name, _ in named} - {name for name, value in named if value.memory in memories}
+        apart = program.names_apart({value.memory for value in lineage.values})
         # The graph reads state as it is, but a draw that a branch left out would have moved the stream.
         drawing = [node for node in nodes[: lineage.last_draw + 1] if node.site.run in lineage.runs]
         vague = self.with_effects(nodes, on_state=False, but=apart) | self.with_effects(drawing, but=apart)

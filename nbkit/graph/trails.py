@@ -216,17 +216,19 @@ def guards_for(
     names: Iterable[str] = (),
     repeated: bool = False,
     again: bool = False,
+    but: Container[str] = (),
 ) -> set[Node]:
     """The guards among `nodes` that bear on the `core` nodes, on `names`, or on the state that they leave.
 
     `repeated` nodes are one pass of a loop. A number that reaches the next pass is then a guard, and
     one that only decides whether there is a next pass is none. `again` asks for the first of those alone.
+    What is written to the variables in `but` does not matter.
     """
     needs = Needs(nodes, core if repeated else ())
     needs.keep_names(names)
     needs.need(needs.reach.result)
     end = len(nodes) if repeated else max((i for i, node in enumerate(nodes) if node in core), default=0)
-    found = needs.with_effects(nodes) | {
+    found = needs.with_effects(nodes, but=but) | {
         node
         for i, node in enumerate(nodes)
         if node.guard and is_unfollowed(node) and (i < end or node.guard.at_stake)

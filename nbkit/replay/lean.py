@@ -31,7 +31,8 @@ def _without_logging(program: Program, wanted: Collection[Value]) -> Program:
     guards: set[Node] = set()
     while True:
         needed = set(dependencies(nodes, wanted, roots | guards, guards=Needs(nodes)))
-        found = guards_for(nodes, needed, names)
+        used = outer.union(value.memory for node in needed for value in node.inputs)
+        found = guards_for(nodes, needed, names, but=program.names_apart(used))
         if found <= needed:
             break
         guards |= found

@@ -46,7 +46,8 @@ class CallTree:
         # By generator function, its calls that only make the generator.
         self.generators: dict[ast.AST, list[Activation]] = {}
         self.file_reads: list[tuple[Activation, Call, disk.Access]] = []
-        sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes}
+        # An input's site is where it was first used or, in a trace, the caller's line.
+        sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes if n.kind is not Kind.INPUT}
         for site in dict.fromkeys(site for site, _ in sites):
             if isinstance(site, Place) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)
@@ -87,8 +88,9 @@ class CallTree:
     def _position(self, place: Place) -> Position | None:
         if place not in self.positions:
             base, spots = place.base, place.stretch.spots
-            position = None if base is None else self._position(base)
             traced = (base is None or base.is_root) and place.stretch.from_trace
+            # The code that called `trace` is no part of the recording.
+            position = None if base is None or traced else self._position(base)
             for index, spot in enumerate(spots):
                 first = index == 0
                 activation = self._enter(None if traced and first else position, spot, place.run)

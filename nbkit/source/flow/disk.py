@@ -17,13 +17,13 @@ from nbkit.source.flow.activations import Activation
 
 
 class Access(NamedTuple):
-    # None if the text does not say, and then it may be any file.
-    path: str | None
+    # As much of the end of the file's name as the text gives.
+    ending: str
     # The position of the cell, then the line in each function on the way to the call.
     moment: tuple[int, ...]
 
     def may_see(self, write: Access) -> bool:
-        same = self.path is None or write.path is None or self.path == write.path
+        same = self.ending.endswith(write.ending) or write.ending.endswith(self.ending)
         return same and self.moment >= write.moment
 
 
@@ -71,5 +71,10 @@ def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:
     for activation in caller.outward():
         for _, where in activation.callers[:1]:
             lines.append(where.line if isinstance(where, Spot) else getattr(where, "lineno", 0))
-    text = pathlib.PurePath(str(path.value)).stem if isinstance(path, ast.Constant) else None
-    return Access(text, (caller.position, *lines[::-1]))
+    while isinstance(path, ast.BinOp) and isinstance(path.op, (ast.Add, ast.Div)):
+        path = path.right
+    if isinstance(path, ast.JoinedStr) and path.values:
+        path = path.values[-1]
+    name = pathlib.PurePath(str(path.value)).name if isinstance(path, ast.Constant) else ""
+    # Numpy adds these itself.
+    return Access(name.removesuffix(".npy").removesuffix(".npz"), (caller.position, *lines[::-1]))

@@ -299,7 +299,8 @@ class Expressions:
                         inner = self._changed(name).to(Point(), Move.LOAD, Key.ANY)
                         inner.to(self.anytime[item.id], carried=True)
         # A method hands out a part of its object only if it is a dict's or a list's, or is one itself.
-        takes = isinstance(source, ast.Call) and hasattr(dict, getattr(source.func, "attr", ""))
+        method = getattr(source.func, "attr", "") if isinstance(source, ast.Call) else ""
+        takes = hasattr(dict, method) and method != dict.copy.__name__
         if takes or isinstance(source, (ast.Name, ast.Attribute, ast.Subscript)):
             self._change(source, self._changed(name).to(Point()), in_place=False)
 

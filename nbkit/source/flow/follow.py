@@ -329,14 +329,14 @@ class _Follower(Spread):
         function, method = callee and callee.get(), getattr(call.syntax.func, "attr", None)
         if operand is not call.receiver or not (holder is None or holder.is_a(dict)):
             method = None
+        element = part[1:]
         if method == "items" or (function is enumerate and operand in args[:1]):
-            self.to(caller, call.result, (Key.ANY, 1))
+            element = (1, *part[1:])
         elif function is zip and operand in args and not any(isinstance(arg, ast.Starred) for arg in args):
-            self.to(caller, call.result, (Key.ANY, args.index(operand)))
-        elif method == "values" or any(function is same for same in (list, tuple, reversed)):
-            self.to(caller, call.result, (Key.ANY, *part[1:]))
-        else:
+            element = (args.index(operand), *part[1:])
+        elif method != "values" and not any(function is same for same in (list, tuple, reversed)):
             return method == "keys"
+        self.to(caller, call.result, Move.STORE.apply(element, Key.ANY) or WHOLE)
         return True
 
     def _to_files(self, caller: Activation, writes: Iterable[disk.Access]) -> None:
@@ -366,8 +366,10 @@ class _Follower(Spread):
 
     def _given(self, caller: Activation, call: Call) -> None:
         self.to(caller, call.given)
-        self.to(caller, call.felt)
-        if call.syntax not in caller.ops and not self._does(caller, call) & Does.RETURNS_NOTHING:
+        does = self._does(caller, call)
+        if not does & Does.APPENDS:
+            self.to(caller, call.felt)
+        if call.syntax not in caller.ops and not does & Does.RETURNS_NOTHING:
             self.to(caller, call.result)
         for child in caller.called_at.get(call.syntax, ()):
             self.go(self._fed, child)

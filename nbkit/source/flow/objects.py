@@ -185,13 +185,15 @@ def agreed(options: list[Known | None]) -> Known | None:
 
 # A variable of the notebook, or an attribute of any object.
 Holder = tuple[str, bool]
+# All that hold one object, each with the number of containers in between.
+Group = tuple[tuple[Holder, int], ...]
 
 
-def shared_holders(variables: Mapping[str, Any]) -> dict[Holder, list[list[Holder]]]:
+def shared_holders(variables: Mapping[str, Any]) -> dict[Holder, set[Group]]:
     """For each holder, the groups of holders that now share a mutable object with it."""
-    groups: dict[int, list[Holder]] = {}
+    groups: dict[int, list[tuple[Holder, int]]] = {}
 
-    def visit(item: Any, holder: Holder, depth: int) -> None:
+    def visit(item: Any, holder: Holder, between: int, depth: int) -> None:
         kind = type(item)
         if not issubclass(kind, (*CONTAINERS, tuple)) and not _is_plain_object(item):
             return
@@ -199,19 +201,19 @@ def shared_holders(variables: Mapping[str, Any]) -> dict[Holder, list[list[Holde
             # The views of an array are one array.
             identity = id(item.base if kind is np.ndarray and item.base is not None else item)
             met = identity in groups
-            groups.setdefault(identity, []).append(holder)
+            groups.setdefault(identity, []).append((holder, between))
             if met and not issubclass(kind, CONTAINERS):
                 return
         for key, inner in itertools.islice(_inside(item), _WIDTH if depth else 0):
-            visit(inner, holder if key is None else (key, True), depth - 1)
+            visit(inner, *((holder, between + 1) if key is None else ((key, True), 0)), depth - 1)
 
     for name, item in list(variables.items()):
         if not name.startswith("_") and name not in ("In", "Out"):
-            visit(item, (name, False), _DEPTH)
-    found: dict[Holder, list[list[Holder]]] = {}
-    for group in groups.values():
-        for holder in set(group) if len(group) > 1 else ():
-            found.setdefault(holder, []).append(group)
+            visit(item, (name, False), 0, _DEPTH)
+    found: dict[Holder, set[Group]] = {}
+    for group in (tuple(group) for group in groups.values() if len(group) > 1):
+        for holder in {holder for holder, _ in group}:
+            found.setdefault(holder, set()).add(group)
     return found
 
 

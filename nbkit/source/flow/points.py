@@ -17,7 +17,7 @@ class Key(Enum):
 # The part of a value that depends on the number: () for all of it, (1,) for the second of a tuple.
 Part = tuple[Hashable, ...]
 WHOLE: Part = ()
-_DEPTH = 2
+DEPTH = 3
 # For an attribute whose name is worked out as the code runs.
 ANY_NAME = "__dict__"
 
@@ -39,7 +39,7 @@ class Move(Enum):
         if self is Move.COPY:
             return part
         if self is Move.STORE:
-            return (key,) if key is Key.ATTRIBUTE else (key, *part)[:_DEPTH]
+            return (key,) if key is Key.ATTRIBUTE else (key, *part)[:DEPTH]
         if self is Move.MIX or not part:
             return WHOLE
         if part[0] is Key.ATTRIBUTE:

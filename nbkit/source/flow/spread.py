@@ -20,8 +20,8 @@ from nbkit.graph.trails import Loop, Reach, Trail, Way
 from nbkit.source.files import notebook
 from nbkit.source.flow.activations import Activation
 from nbkit.source.flow.calls import CallTree
-from nbkit.source.flow.objects import Holder, shared_holders
-from nbkit.source.flow.points import ANY_NAME, WHOLE, Edge, Key, Move, Part, Point
+from nbkit.source.flow.objects import Group, Holder, shared_holders
+from nbkit.source.flow.points import ANY_NAME, DEPTH, WHOLE, Edge, Key, Move, Part, Point
 
 DIRECT, MANY = Way(), Way(many=True)
 BOOKKEEPING, IN_LAYER = Way(many=True, bookkeeping=True), Way(many=True, in_layer=True)
@@ -166,17 +166,21 @@ class Spread:
     def shared(self, holder: Holder, position: int, part: Part) -> None:
         """Containers are known by identity: what went into one is in everything else that holds it."""
         for group in self._groups.get(holder, ()) if part[:1] != (Key.ATTRIBUTE,) else ():
-            self.go(self._group, tuple(group), holder, position, way=MANY)
+            for source in dict.fromkeys(member for member in group if member[0] == holder):
+                self.go(self._group, group, source, position, part[source[1] :], way=MANY)
 
-    def _group(self, group: tuple[Holder, ...], source: Holder, position: int) -> None:
-        for name, is_attribute in {holder for holder in group if holder != source or group.count(source) > 1}:
+    def _group(self, group: Group, source: tuple[Holder, int], position: int, inside: Part) -> None:
+        others = list(group)
+        others.remove(source)
+        for (name, is_attribute), between in dict.fromkeys(others):
+            part = ((Key.ANY,) * between + inside)[:DEPTH]
             if is_attribute:
-                self.go(self.attribute, name, None, (Key.ANY,), MANY)
+                self.go(self.attribute, name, None, part, MANY)
             else:
-                self.go(self._foreign, name, position, (Key.ANY,))
+                self.go(self._foreign, name, position, part)
 
     @cached_property
-    def _groups(self) -> dict[Holder, list[list[Holder]]]:
+    def _groups(self) -> dict[Holder, set[Group]]:
         return shared_holders(notebook.variables)
 
 
