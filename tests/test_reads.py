@@ -535,6 +535,15 @@ torch.manual_seed(int(x[0]))
 out = x + torch.rand(1)
 ## through a seed of a generator's
 out = x + torch.rand(1, generator=torch.Generator().manual_seed(int(x[0])))
+## through a subclass of tensors
+class Tagged(torch.Tensor): pass
+out = x * x.as_subclass(Tagged).max().item()
+## by a library's check that fails
+try:
+    torch.testing.assert_close(x, x.abs())
+    out = x * 2
+except AssertionError:
+    out = x * 3
 ## after a check
 k = x.max().item()
 assert k < 100

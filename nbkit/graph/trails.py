@@ -119,19 +119,18 @@ class Needs:
         self._around: dict[Loop, bool] = {}
         # The reads of which every earlier one is needed, and those of which the next one met is.
         self._every: set[Trail] = set()
-        self._latest: set[Trail] = set()
-        self._direct: dict[Trail, set[Trail]] = {}
+        self._latest = 0
+        # Sets of reads are bits in a number: each read's own, and those that get directly to each point.
+        self._bits: dict[Trail | None, int] = {}
+        self._direct: dict[Trail, int] = {}
         self._taken: Trail | None = None
 
     def keep(self, node: Node) -> None:
         # An input's site is merely where it was first used.
         if node.kind is not Kind.INPUT and (trail := self.reach.sites.get(node.site)):
-            own = node.guard.trail if isinstance(node.guard, Followed) else None
-            earlier = own in self._latest
-            self.need(trail)
             # A read is at its own site, and needs no earlier read for that.
-            if own is not None and not earlier:
-                self._latest.discard(own)
+            own = node.guard.trail if isinstance(node.guard, Followed) else None
+            self._latest |= self._reads_of(trail) & ~self._bits.get(own, 0)
 
     def keep_names(self, names: Iterable[str]) -> None:
         for name in names:
@@ -139,21 +138,42 @@ class Needs:
                 self.need(self.reach.names[name])
 
     def need(self, trail: Trail) -> None:
-        if trail not in self._direct:
-            near = self._behind([trail], set(), direct=True)
-            self._direct[trail] = {source for source in near if source.is_read}
-            far = [source for at in near for source, way in at.sources if way.many and self._counts(way)]
-            self._behind(far, self._every)
-        self._latest |= self._direct[trail]
+        self._latest |= self._reads_of(trail)
+
+    def _reads_of(self, end: Trail) -> int:
+        """The reads that get here directly. Each point is looked at once, however many ends lie beyond it."""
+        direct = self._direct
+        new: list[tuple[Trail, list[Trail]]] = []
+        todo: list[tuple[Trail, list[Trail] | None]] = [(end, None)]
+        while todo:
+            trail, near = todo.pop()
+            if near is not None:
+                new.append((trail, near))
+            elif trail not in direct:
+                direct[trail] = self._bits.setdefault(trail, 1 << len(self._bits)) if trail.is_read else 0
+                ways = [(source, way) for source, way in trail.sources if self._counts(way)]
+                self._behind([source for source, way in ways if way.many], self._every)
+                near = [source for source, way in ways if not way.many]
+                todo += [(trail, near), *((source, None) for source in near)]
+        # Sources come first, so it takes a further round only where the code is recursive.
+        while new:
+            before = [direct[trail] for trail, _ in new]
+            for trail, near in new:
+                for source in near:
+                    direct[trail] |= direct[source]
+            if before == [direct[trail] for trail, _ in new]:
+                break
+        return direct[end]
 
     def wants(self, node: Node) -> bool:
         """Ask once for each node, before `keep`."""
         trail = node.guard.trail if isinstance(node.guard, Followed) else None
+        bit = self._bits.get(trail, 0)
         # One read can make several guards in a row, such as of a dtype and of a device.
-        self._taken = trail if trail in self._latest or trail is self._taken else None
+        self._taken = trail if self._latest & bit or trail is self._taken else None
         if trail is None:
             return False
-        self._latest.discard(trail)
+        self._latest &= ~bit
         return self._taken is trail or trail in self._every
 
     def wanted_later(self, node: Node) -> bool:
@@ -179,12 +199,12 @@ class Needs:
             and (guard.trail in found or (guard.what == "value" and guard.trail in by_value))
         }
 
-    def _behind(self, ends: Iterable[Trail], seen: set[Trail], direct: bool = False) -> set[Trail]:
+    def _behind(self, ends: Iterable[Trail], seen: set[Trail]) -> set[Trail]:
         todo = list(ends)
         while todo:
             if (trail := todo.pop()) not in seen:
                 seen.add(trail)
-                todo += [at for at, way in trail.sources if self._counts(way) and not (direct and way.many)]
+                todo += [at for at, way in trail.sources if self._counts(way)]
         return seen
 
     def _counts(self, way: Way) -> bool:

@@ -139,8 +139,12 @@ class Tracker:
     def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:
         """`torch.Tensor(t)` and `t.as_subclass(...)` make a view of `t` without any mode seeing it."""
         whole = None if hasattr(tensor, "has_no_value") else compat.base_of(tensor)
-        if self.known(tensor) or whole is None or (base := self.known(whole)) is None:
+        if self.known(tensor) or whole is None:
             return None
+        if (base := self.known(whole)) is None:
+            if self._exposed.is_new(whole) or not tensor.is_set_to(whole):
+                return None
+            base = self.first_sight(whole, place)
         if (base.live and base.live.role != "input") or not tensor.is_set_to(whole):
             return None
         value = new_value(tensor, place)

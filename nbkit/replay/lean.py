@@ -22,7 +22,8 @@ class Lean(Executable):
 
 def _without_logging(program: Program, wanted: Collection[Value]) -> Program:
     nodes, reach = program.nodes, Needs(program.nodes).reach
-    if not reach.sites or program.step is not None:
+    # What a library's layer reads of sizes and types is for its own ops.
+    if program.step is not None or not reach.sites or all(n.quiet and n.scope for n in nodes if n.guard):
         return program
     names = [name for name, value in program.names.items() if value in wanted]
     outer = program.state.union(node.result.memory for node in nodes if node.kind is Kind.INPUT)

@@ -47,7 +47,9 @@ class CallTree:
         self.generators: dict[ast.AST, list[Activation]] = {}
         self.file_reads: list[tuple[Activation, Call, disk.Access]] = []
         # An input's site is where it was first used or, in a trace, the caller's line.
-        sites = {(n.site, n.kind in _COMPUTING and not n.error): None for n in nodes if n.kind is not Kind.INPUT}
+        sites = {
+            (n.site, n.kind in _COMPUTING and not n.error): None for n in nodes if n.kind is not Kind.INPUT
+        }
         for site in dict.fromkeys(site for site, _ in sites):
             if isinstance(site, Place) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)

@@ -172,6 +172,7 @@ class _Follower(Spread):
                     call = caller.piece.calls.get(caller.syntax(where)) if caller.piece else None  # type: ignore[arg-type]
                     if call is not None and not (does := self._does(caller, call)) & Does.SHOWS:
                         self.to(caller, call.result, WHOLE, way)
+                        self.to(caller, call.felt, WHOLE, way)
                         if does & Does.CHANGES_RECEIVER and may_keep(caller.meaning(call.receiver)):
                             self.to(caller, call.changes[call.receiver], WHOLE, way)
                     return
