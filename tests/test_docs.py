@@ -33,5 +33,24 @@ def test_examples(nb, capsys, page):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
 def test_links(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads_somewhere(file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(*link)] == []
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def anchors(page):
+    """The name that GitHub gives to each heading."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.+?\]\(docs/(\w+\.md)\)", prose(ROOT / "README.md"), re.M)
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))

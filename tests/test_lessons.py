@@ -227,6 +227,8 @@ def test_a_lesson_runs_unsolved_and_marks_its_exercises(path, tmp_path):
         notebook.cells[index] = original
         failed = any(output.output_type == "error" for output in cell.outputs)
         assert failed == tagged(cell, "raises-exception"), cell.source
+        # A picture that cannot be drawn only warns.
+        assert [output.text for output in cell.outputs if output.get("name") == "stderr"] == []
         return text_of(cell.outputs)
 
     with client.setup_kernel(cwd=FOLDER, env={**os.environ, "IPYTHONDIR": str(tmp_path)}):
