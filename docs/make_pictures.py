@@ -5,10 +5,10 @@ python docs/make_pictures.py [NAME ...]
 The explorer's screenshots need Chromium on PATH.
 """
 
+import os
 import re
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -128,18 +128,24 @@ PICTURES = {
 TIMED = {"loop_5000": ([RNN.format(1000)], ""), "loop_50000": ([RNN.format(10000)], "")}
 
 
-def draw(name, cells, line, folder):
+def processor_time():
+    """That of the process which lays the picture out too."""
+    return sum(os.times()[:4])
+
+
+def draw(name, cells, line, scratch):
     shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
     with capture_output():
         for cell in (SETUP, *cells):
             source, cell_id = (cell, None) if isinstance(cell, str) else cell
             shell.run_cell(source, store_history=True, cell_id=cell_id)
-    file = folder / f"{name}.svg"
+    file = (IMAGES if name in PICTURES else scratch) / f"{name}.svg"
+    graph = shell.run_line_magic("graph", f'{line} -o "{file}"')
     times = []
     for _ in range(5):
-        start = time.perf_counter()
-        graph = shell.run_line_magic("graph", f'{line} -o "{file}"')
-        times.append(time.perf_counter() - start)
+        start = processor_time()
+        graph.draw(scratch / "timed.svg")
+        times.append(processor_time() - start)
     width, height = re.search(r'width="(\d+)" height="(\d+)"', file.read_text()).groups()
     size = f"{width} × {height} px, {file.stat().st_size / 1000:.0f} KB"
     print(f"{name:12} {len(graph.nodes):7,} nodes  {size}, {sorted(times)[2]:.2f} s")
@@ -178,4 +184,4 @@ if __name__ == "__main__":
             if name == "explorer":
                 screenshot_explorer(Path(scratch))
             else:
-                draw(name, *(PICTURES | TIMED)[name], IMAGES if name in PICTURES else Path(scratch))
+                draw(name, *(PICTURES | TIMED)[name], Path(scratch))

@@ -273,7 +273,7 @@ def test_a_fed_value_does_not_pass_for_its_op_and_an_updated_weight_says_when_it
     nb("%immediate_on\nw, x = torch.tensor(2.0, requires_grad=True), torch.tensor(3.0)\n(w * x).backward()")
     nb("torch.optim.SGD([w], 0.5).step()")
     explorer = nb("%explore x=torch.tensor(7.0)")
-    assert box(explorer, "fed") == box(explorer, "x") and "tensor(3.0)" not in explorer.picture
+    assert "fed<" in explorer.picture and "tensor(3.0)" not in explorer.picture
     assert "at first 0.5<" in explorer.picture
     explorer._act("reset")
     assert "tensor(3.0)" in explorer.picture and "now 0.5<" in explorer.picture

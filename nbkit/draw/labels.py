@@ -67,7 +67,8 @@ def label(outline: Outline, box: Box) -> Label:
     else:
         made = single(outline, node)
     made.computed = not (node.deferred or (node.op == "placeholder" and not outline.replayed))
-    _add_outdated(made, outline, box.nodes)
+    if outline.notes.outdated:
+        _add_outdated(made, outline, box.nodes)
     _add_trouble(made, outline, box.nodes)
     return made
 

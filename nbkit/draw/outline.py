@@ -27,6 +27,7 @@ from nbkit.observe.trace import Trace
 
 # With more trained leaves than this, those that a function uses are drawn as part of it.
 _MOST_LEAVES = 6
+_LAST = 2000
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ class Outline:
 
     def result_of(self, nodes: Sequence[Node]) -> Node:
         """Of a box's nodes, the one whose result is used first after them; or else the last with a result."""
-        results = [node for node in reversed(nodes) if node.outputs] or [nodes[-1]]
+        # In a long loop, it is among the last.
+        results = [node for node in reversed(nodes[-_LAST:]) if node.outputs] or [nodes[-1]]
         end, never = self.position.get(nodes[-1], -1), len(self.ops)
         return min(results, key=lambda node: next((at for at in self._uses[node] if at > end), never))
 

@@ -37,6 +37,10 @@ class Roller:
     def rolled(self, children: list[Child]) -> list[Child]:
         if len(children) < 2 or len(self.ops) <= _TINY:
             return children
+        kinds = {child.title if isinstance(child, Group) else self.ops[child].site for child in children}
+        if len(kinds) == len(children):
+            # Nothing comes twice, as in most passes of a long loop.
+            return children
         numbers = [self._number(child) for child in children]
         rolled: list[Child] = []
         at = 0

@@ -7,25 +7,30 @@ from collections.abc import Sequence
 from nbkit.draw.groups import Child, Group, around, span
 from nbkit.graph.depend import is_view
 from nbkit.graph.node import Kind, Node
-from nbkit.graph.ops import Family, arguments, is_a, plain
+from nbkit.graph.ops import Family, arguments, facts, is_a
 
 # The ops that a model is known by.
 WEIGHTY = Family.PRODUCT | Family.CONVOLUTION | Family.ATTENTION | Family.RECURRENT
 _FINISHING = Family.NORM | Family.ACTIVATION | Family.DROPOUT
+_REARRANGING = Family.MOVE | Family.RESHAPE | Family.CAST
 _COPIES = ("contiguous", "clone", "expand", "expand_as")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
 def is_plumbing(node: Node) -> bool:
     """Whether it hands on all the numbers of one operand as they are: a view, a cast, a copy or `+ 0`."""
-    if node.kind is not Kind.OP or len(node.outputs) != 1 or not node.tensors:
+    if node.kind is not Kind.OP or len(node.outputs) != 1 or not node.inputs or node.inputs[0].dtype is None:
         return False
-    other = arguments(node).get("other") if plain(node) in _NEUTRAL else None
-    if node.writes or other is not None:
-        return isinstance(other, int | float) and other == _NEUTRAL[plain(node)]
-    if is_a(node, Family.MOVE | Family.RESHAPE | Family.CAST) or plain(node) in _COPIES:
+    op = facts(node)
+    name, family = op.plain, op.family
+    if name in _NEUTRAL:
+        other = arguments(node).get("other") if len(node.inputs) == 1 else None
+        return isinstance(other, int | float) and other == _NEUTRAL[name]
+    if node.writes:
+        return False
+    if name in _COPIES or family & _REARRANGING:
         return True
-    is_slice = is_a(node, Family.INDEX) and is_view(node)
+    is_slice = Family.INDEX in family and is_view(node)
     return is_slice and _long_sides(node.outputs[0].shape) == _long_sides(node.inputs[0].shape)
 
 
