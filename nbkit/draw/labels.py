@@ -57,9 +57,9 @@ def label(outline: Outline, box: Box) -> Label:
         made = Label(name, "", "input", _result_rows(outline, node))
     elif len(box.nodes) > 1:
         names = {other.name for other in box.nodes}
-        name = node.name if len(names) == 1 else None
+        name = (node.name or "") if len(names) == 1 else ""
         made = Label(
-            name or "",
+            name,
             text.count(len(box.nodes), "trained tensor" if node.op == "leaf" else node.op),
             _source_look(outline, node),
             joint="  ",

@@ -29,6 +29,7 @@ class Browsing:
         # The last view that was rendered, with its DOT and its SVG.
         self._drawn: tuple[View, str, str] | None = None
         self.costs: Mapping[Node, Cost] | None = None
+        self.step: int | None = None
         self.reset()
         if feed:
             self.step_to(len(self._timeline().moments))
@@ -120,7 +121,7 @@ class Browsing:
     def _show_recording(self) -> None:
         self.outline.trace, self.outline.held, self.outline.fed = self.drawing.trace, {}, set()
         self.timeline: Timeline | None = None
-        self.step: int | None = None
+        self.step = None
         # How the trial's start differs from the recording's.
         self.notice = ""
 
