@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import nbkit
+from nbkit.source import files
 
 
 def ops():
@@ -52,3 +53,22 @@ def test_code_without_history_that_assigns_or_writes_is_recorded(nb):
     nb.shell.run_cell("y.add_(1)")
     nb.shell.run_cell("z = y.neg()")
     assert ops() == ["mul", "add_", "neg"]
+
+
+@pytest.mark.parametrize("write", ["w += {}", "w[0] += {}", "w[:1].add_({})"])
+def test_an_edited_cell_that_writes_an_input_replays_only_its_new_write(nb, mode, write):
+    nb(f"w = torch.zeros(2)\n%mode {mode}")
+    nb("w *= 2", "a")
+    for amount in (100, 1):
+        nb(write.format(amount), "b")
+    nb("y = w + 1", "c")
+    nb("%mode off")
+    assert nbkit.get_graph("y").run({"w": torch.ones(2)}, "y")[0] == 4
+
+
+def test_each_line_of_a_long_cell_looks_at_little_of_the_rest(nb, monkeypatch):
+    looks = []
+    monkeypatch.setattr(files, "span_of", lambda node, real=files.span_of: looks.append(1) or real(node))
+    nb("x = torch.ones(1)\n%immediate_on")
+    nb("\n".join(f"y = x * {n}" for n in range(300)))
+    assert 300 < len(looks) < 300 * 30

@@ -144,11 +144,38 @@ def test_models_are_freed_while_a_loop_makes_more(tight):
     assert tight("for _ in range(6):\n    train(model())\nsum(ref() is not None for ref in made)") <= 2
 
 
+def test_models_whose_loop_stops_early_on_their_own_loss_are_freed(tight):
+    tight(
+        "def trial():\n"
+        "    net = model(); optimizer = torch.optim.SGD(net.parameters())\n"
+        "    for _ in range(2):\n"
+        "        loss = net(x).sum(); loss.backward(); optimizer.step()\n"
+        "        if loss.item() > 100: break\n"
+        "    return loss.item()\n"
+        "losses = [trial() for _ in range(3)]"
+    )
+    assert not any(alive(tight))
+
+
+def test_a_model_that_graph_mode_made_real_is_freed(tight):
+    tight("%immediate_off\nlayer = nn.Linear(200, 200)\nprint(layer(x).sum().item())")
+    weight = weakref.ref(tight["layer"].weight.untyped_storage())
+    tight("del layer")
+    assert alive(tight, [weight]) == [False]
+    assert tight("(x * 2).sum().item()") == 400
+
+
 def test_a_reset_frees_a_model_even_if_it_failed(tight):
     made = tight["made"]
     tight("net = model(); train(net)\ntry: net(x[:, :3])\nexcept RuntimeError: pass")
     tight("%reset -f")
     assert alive(tight, made) == [False]
+
+
+def test_the_report_on_a_failure_does_not_hold_its_model(tight):
+    tight("net = model()\ntry: net(x[:, :3])\nexcept RuntimeError as error: report = error.nbkit_report")
+    tight("layer = weakref.ref(net[0])\ndel net")
+    assert alive(tight, [tight["layer"]]) == [False] and "linear" in str(tight["report"])
 
 
 @pytest.mark.parametrize(

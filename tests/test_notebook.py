@@ -96,6 +96,7 @@ def test_the_mode_survives(nb, mode, trouble):
 
 
 def test_a_failure_inside_nbkit_leaves_the_result_alone(nb, monkeypatch):
+    monkeypatch.setattr("nbkit.record.shortcut.WAYS", {})
     nb("%immediate_on\nx = torch.ones(2)")
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="could not record `mul_`"):
         patch.setattr("nbkit.observe.watch.Watch.saw", lambda *args: 1 / 0)

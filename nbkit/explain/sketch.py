@@ -14,6 +14,7 @@ from nbkit.explain.history import History
 from nbkit.graph import listing, primitives
 from nbkit.graph.live import Live, Tracked
 from nbkit.graph.node import Built, Kind, Node, Value
+from nbkit.graph.origin import ModuleInfo, Scope
 from nbkit.graph.program import Program, with_inputs
 from nbkit.graph.structure import replace
 from nbkit.observe.trace import Trace
@@ -91,6 +92,16 @@ class _Copier:
     def __init__(self, seen: Trace) -> None:
         self.seen, self.trace = seen, Trace()
         self.values: dict[Value, Value] = {}
+        self._scopes: dict[Scope, Scope] = {}
+        self._modules: dict[ModuleInfo, ModuleInfo] = {}
+
+    def scope(self, old: Scope | None) -> Scope | None:
+        """A module's seat would keep its model alive."""
+        if old is not None and old not in self._scopes:
+            info = old.module
+            module = self._modules.setdefault(info, ModuleInfo(info.path, info.kind, info.get))
+            self._scopes[old] = Scope(module, self.scope(old.parent), old.site, old.training)
+        return old and self._scopes[old]
 
     def node(self, old: Node) -> Node:
         new = old.copy(
@@ -100,6 +111,7 @@ class _Copier:
             touches=self.item(old.touches),
             result=replace(old.result, Value, self.value),
             live=old.live and Live(old.live.role, None),
+            scope=self.scope(old.scope),
             draws=None,
             versions=None,
         )

@@ -95,15 +95,16 @@ def without(
             v for v in known if not v.is_weight and v.memory > 0 and (v in values or v.memory in memories)
         ]
         used = _in_use(touched, discarded)
-        roots = _carried_out(nodes, followed, doomed, [n for n, v in names.items() if v not in values]) | {
+        going = doomed | _settings_of(nodes, weights, gone, discarded)
+        going |= _feeding_only(nodes, going, discarded)
+        roots = _carried_out(nodes, followed, going, [n for n, v in names.items() if v not in values]) | {
             node
             for node in doomed
             if not held.isdisjoint(map(abs, node.writes))
             or any(value.is_weight and value.memory in held for value in node.outputs)
         }
         if not (used or roots):
-            doomed |= _settings_of(nodes, weights, gone, discarded)
-            return _keeping_streams(nodes, doomed | _feeding_only(nodes, doomed, discarded))
+            return _keeping_streams(nodes, going)
         needed = {abs(value.memory) for node in dependencies(nodes, used, roots) for value in node.inputs}
         needed.update(value.memory for value in used)
         if gone.isdisjoint(needed):

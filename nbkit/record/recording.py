@@ -140,6 +140,7 @@ class Recording:
         if key in self._runs:
             run, count = self._runs.pop(key)
             run.replaced = True
+            self.tracker.restore_inputs(run)
             self._replaced += count
             self.forgotten.pop(run, None)
 
@@ -220,6 +221,8 @@ class Recording:
         kept = assemble.without_replaced(nodes, self._waiting(), self.tracker.names)
         self.nodes[:] = [own.get(node, node) for node in kept]
         self._replaced = 0
+        # While these hold the old nodes, their state counts as used.
+        del own, nodes
         self.tracker.forget_dead()
 
     def drop_discarded(self) -> None:

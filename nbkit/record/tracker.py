@@ -12,7 +12,7 @@ from nbkit import compat
 from nbkit.graph import primitives
 from nbkit.graph.live import Live, LiveRole, has_no_value
 from nbkit.graph.node import Node, Value, input_node, lost_node
-from nbkit.graph.origin import ModuleInfo, Site
+from nbkit.graph.origin import ModuleInfo, Run, Site
 from nbkit.observe.budget import Budget
 from nbkit.record import naming
 from nbkit.record.holders import size_of
@@ -87,6 +87,19 @@ class Tracker:
         new.name = name = name_of(old)
         if name and self.names.get(name) is old:
             self.names[name] = new
+
+    def restore_inputs(self, replaced: Run) -> None:
+        """An input that this run wrote last is that input again, so that the next run needs no old node."""
+        for first in self._storages.values():
+            if first.live is None or first.live.role != "input" or first.live.constant:
+                continue
+            last = self.known(tensor := first.tracked.ref())
+            if last is None or last.site.run is not replaced or last.memory != first.memory:
+                continue
+            types = [(v.shape, v.dtype, v.device, v.requires_grad) for v in (first, last)]
+            if last is not first and types[0] == types[1]:
+                self.names.update({name: first for name, value in self.names.items() if value is last})
+                self.bind(tensor, first)
 
     def unbind(self, tensor: Any) -> None:
         if self.known(tensor):

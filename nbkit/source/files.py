@@ -9,9 +9,11 @@ import os
 import site
 import sysconfig
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -121,7 +123,7 @@ class Spot:
     def path(self) -> list[Any]:
         """The syntax nodes that contain the instruction, from the whole cell inwards."""
         path: list[Any] = [self.source.tree]
-        while inner := next((n for n in _children(path[-1]) if span_of(n).contains(self.span)), None):
+        while inner := _child_around(path[-1], self.span):
             path.append(inner)
         return path
 
@@ -161,6 +163,14 @@ def _source_of(frame: FrameType) -> Source:
     if known is None or (known.cell, known.lines) != (cell, lines):
         _sources[file] = Source(file, cell, lines, library)
     return _sources[file]
+
+
+def _child_around(node: ast.AST, span: Span) -> ast.AST | None:
+    # Going through all of a long cell for each of its lines would take quadratic time.
+    body = getattr(node, "body", None)
+    at = bisect_right(body, span.start, key=lambda line: span_of(line).start) if type(body) is list else 0
+    candidates = chain(body[at - 1 : at] if body and at else (), _children(node))
+    return next((child for child in candidates if span_of(child).contains(span)), None)
 
 
 def _children(node: ast.AST) -> Any:

@@ -47,6 +47,26 @@ def not_a_tensor(case: Case) -> Diagnosis | None:
     return Diagnosis(f"takes one tensor, but got a {kind}", advice, clues, ())
 
 
+def broken_device(case: Case) -> Diagnosis | None:
+    """A GPU runs behind Python, so the op that reports a failed kernel is seldom the one that started it."""
+    remote = [t for v in case.operands if (t := case.real(v)) is not None and not (t.is_cpu or t.is_meta)]
+    if not remote or isinstance(case.failure.error, torch.OutOfMemoryError) or _answers(remote[0]):
+        return None
+    return Diagnosis(
+        f"found that an earlier op has failed on {remote[0].device}",
+        "The usual cause is an index or a class number out of range. Restart the kernel, since the device "
+        "stays unusable. Then run on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to fail at the op itself.",
+    )
+
+
+def _answers(tensor: torch.Tensor) -> bool:
+    try:
+        torch.zeros_like(tensor.new_empty(()), dtype=torch.float32).item()
+    except RuntimeError:
+        return False
+    return True
+
+
 def device(case: Case) -> Diagnosis | None:
     # A single number on the CPU goes with any device, and so do indices.
     placed = [v for v in case.operands if case.shape(v) or case.device(v).type != "cpu"]

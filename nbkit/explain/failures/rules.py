@@ -19,6 +19,7 @@ from nbkit.observe.trace import Failure
 
 # A rule answers only if it sees something that the op cannot accept. The first answer is used.
 RULES: tuple[Rule, ...] = (
+    contents.broken_device,
     backward.backward_failure,
     contents.not_a_tensor,
     contents.device,
