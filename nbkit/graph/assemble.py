@@ -88,7 +88,9 @@ def without_replaced(
     lives = {value.memory: value.live for node in nodes for value in node.inputs if value.live}
     inputs = {memory for memory, live in lives.items() if live.role == "input" and not live.constant}
     # An old read stays if later code used its number.
-    kept = dependencies(nodes, also, roots, {*state, *inputs, *gradients, HOOKS}, guards=_SinceUpdate(nodes, names))
+    kept = dependencies(
+        nodes, also, roots, {*state, *inputs, *gradients, HOOKS}, guards=_SinceUpdate(nodes, names)
+    )
     # An old node that stays and reads a gradient still needs the old backward pass.
     if readers := {n for n in kept if n not in roots and any(value.memory < 0 for value in n.inputs)}:
         kept += dependencies([node for node in nodes if node not in roots], (), readers, state)
