@@ -22,9 +22,9 @@ torch.manual_seed(0)
 INTRODUCTION = """\
 # Errors and `%why`
 
-A line that fails while nbkit records shows a report in place of the traceback. `%why` shows it again
-with a picture, and also explains what raises nothing: NaNs, missing gradients and likely mistakes.
-It works from the recording and never runs your code again.
+A torch call that fails while nbkit records shows a report in place of the traceback. `%why` shows it again
+with a picture. It also explains other exceptions, NaNs, missing gradients and
+[mistakes that raise nothing](health.md). It works from the recording and never runs your code again.
 
 | Ask | Get |
 |---|---|
@@ -32,7 +32,7 @@ It works from the recording and never runs your code again.
 | `%why loss` | Where its NaN or infinity was born; or a likely mistake behind it; or where it came from |
 | `%why w.grad` | Why that gradient is `None`, NaN or zero |
 | `%why --full` | The same with library frames unfolded and nothing left out |
-| `nbkit.why(target)` | The same from Python; `target` is a name, a tensor or `None` |
+| `nbkit.why(target)` | The same from Python; `target` is an [address](addresses.md), a tensor, a graph or `None` |
 | `report.node` | The blamed node, or `None` if nothing is wrong |
 | `report.save(path)` | The full report and a listing of up to 3,000 nodes; text, or a page for `.html` |
 
@@ -40,28 +40,34 @@ A report has at most 30 lines and quotes at most six lines of source. The except
 type and message, and in a script the report follows the traceback. A failure in a replay is a
 `NodeError`. `%tb` shows the report again, and `%debug` opens at the failing call.
 
+## Which failure
+
+| Case | `%why` |
+|---|---|
+| An `assert`, a loader or a library's own check raised | Explains it; the cell shows its usual traceback |
+| The code caught the exception | Ignores it |
+| The cell has run again, or a later one has assigned its variable | Takes the failure as over |
+| Several cells still fail | Explains the last, and lists the others |
+| More than four cells have run since | Looks for something newer first, and then tells it as old |
+| The code behind the report has since been edited | Says that it is out of date, and which cell to run again |
+
+## Handing a failure to someone else
+
+Save the graph with `nbkit.get_graph().save("failing.nbkit")`. On the other side,
+`nbkit.why(nbkit.load("failing.nbkit"))` gives the same report, with your source lines, and `run()` fails at
+the same node. A NaN is found again by a trial. An exception that no torch call or layer raised is not saved.
+
 ## Limits
 
-- Only a torch op, a torch layer's own check or a backward pass gets a report. Other exceptions keep
-  their traceback.
+- Outside a notebook, only a torch op, a torch layer's own check or a backward pass gets a report.
 - A cause outside torch, such as `classes = 2` or a `DataLoader`, is found by searching the notebook's
   cells for the variable's last assignment. In a script the trail ends where the tensor is first used.
 - A NaN that the code goes on to remove, with `nan_to_num` or `torch.where`, is not reported unless
-  you name it. Nor is a mask of `-inf`.
+  you name it. Nor is a mask of `-inf`, or an overflow that a `GradScaler` skips.
 - A result over 64 KiB is not kept, so a report on it can lack the operand values. Past
   `workspace().limit` nodes, the first NaN keeps its line and operands but loses the lines behind them.
 - A replay looks for NaNs only in its last result and its gradients. If the graph calls one of your
   hooks or custom functions, it says that there was a NaN, but not where.
-- The likely mistakes are a fixed list, and each rule would rather miss one than raise a false alarm:
-
-| Reported | Left alone |
-|---|---|
-| `(N, 1)` against `(N,)` on the way into a loss or an accuracy | A column made with `[:, None]`; kernels |
-| Softmax before `cross_entropy`, sigmoid before a loss on logits | Soft targets; `log_softmax` first |
-| Probabilities or raw scores into `nll_loss` or `kl_div` | |
-| Gradients that one update after another uses, uncleared | Accumulation over several backward passes |
-| Gradients cleared between the backward pass and the step | |
-| A parameter with gradients that no optimizer holds | Frozen or loaded weights; older than the recording |
 
 ## Gallery
 
@@ -274,6 +280,41 @@ EXAMPLES = [
         """,
         "body.parameters()",
         "[*body.parameters(), *head.parameters()]",
+    ),
+    Example(
+        "A forgotten `batch_first`",
+        """
+        rnn, head = nn.LSTM(1, 8), nn.Linear(8, 1)
+        series = torch.randn(16, 5, 1)
+        states, _ = rnn(series)
+        loss = F.mse_loss(head(states[:, -1]), series.sum(dim=1))
+        """,
+        "nn.LSTM(1, 8)",
+        "nn.LSTM(1, 8, batch_first=True)",
+    ),
+    Example(
+        "A mask that hides nothing",
+        """
+        words = torch.randn(2, 5, 4)
+        past = torch.ones(5, 5).tril()
+        mixed = F.scaled_dot_product_attention(words, words, words, attn_mask=past)
+        """,
+        "attn_mask=past",
+        "attn_mask=past == 1",
+    ),
+    Example(
+        "An evaluation in training mode",
+        """
+        net = nn.Sequential(nn.Dropout(), nn.Linear(2, 1))
+        x, y = torch.rand(8, 2), torch.rand(8, 1)
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        F.mse_loss(net(x), y).backward()
+        opt.step()
+        with torch.no_grad():
+            error = F.mse_loss(net(x), y)
+        """,
+        "with torch",
+        "net.eval()\nwith torch",
     ),
 ]
 

@@ -175,13 +175,27 @@ def screenshot_explorer(folder):
         page.locator(".nbkit-viewer").screenshot(path=IMAGES / "chain.png")
 
 
+def screenshot_health(folder):
+    """The first example of health.md."""
+    sys.path.insert(0, str(DOCS.parent / "tests"))
+    from browser import jupyterlab
+
+    example = (DOCS / "health.md").read_text(encoding="utf-8").split("```")[1].removeprefix("python\n")
+    with jupyterlab(folder) as lab:
+        page = lab.open("health", [example], size=(1160, 1400))
+        lab.run_all(page)
+        page.locator(".jp-OutputArea-output", has_text="Training at").screenshot(path=IMAGES / "health.png")
+
+
 if __name__ == "__main__":
-    known = [*PICTURES, *TIMED, "explorer"]
+    known = [*PICTURES, *TIMED, "explorer", "health"]
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"There is no picture named {min(unknown)}. There are: {', '.join(known)}.")
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or known:
             if name == "explorer":
                 screenshot_explorer(Path(scratch))
+            elif name == "health":
+                screenshot_health(Path(scratch))
             else:
                 draw(name, *(PICTURES | TIMED)[name], Path(scratch))

@@ -103,6 +103,20 @@ def test_a_turn_that_the_run_recovers_from_is_told_and_not_blamed(nb):
     )
 
 
+def test_weights_in_lists_and_plain_objects_are_named_by_their_path(nb):
+    nb("class Layer:\n    def __init__(self): self.w = torch.ones(4, 4, requires_grad=True)")
+    nb("layers, last = [Layer(), Layer()], {'w': torch.ones(4, requires_grad=True)}")
+    nb("for step in range(3):\n    (x @ layers[0].w @ layers[1].w @ last['w']).sum().backward()")
+    names = [line.split()[0] for line in str(nb("%health")).splitlines() if line]
+    assert {"layers[0].w", "layers[1].w", "last['w']"} <= set(names)
+
+
+def test_lbfgs_is_said_not_to_be_measured(nb):
+    nb("def closure():\n    loss = net(x).sum(); loss.backward(); return loss")
+    nb("torch.optim.LBFGS(net.parameters(), max_iter=2).step(closure)")
+    assert "as LBFGS does, is not measured" in " ".join(str(nb("%health")).split())
+
+
 def test_many_layers_fit_on_a_screen(nb):
     nb("net = nn.Sequential(*[nn.Linear(4, 4) for _ in range(40)]); opt = torch.optim.Adam(net.parameters())")
     nb(f"for step in range(3):\n    {STEP}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from nbkit.explain.explanation import LINES, Explanation, note_lines, render, wr
 from nbkit.explain.findings.checks import Findings
 from nbkit.explain.findings.loss_curve import what_changed
 from nbkit.explain.findings.step_sizes import HEALTHY
-from nbkit.explain.findings.training import Training
+from nbkit.explain.findings.training import Training, Turn
 from nbkit.explain.report import Report, boxed
 from nbkit.observe.vitals import Signs
 
@@ -165,9 +165,15 @@ def _charts(trainings: Sequence[Training]) -> list[_Chart]:
             ]
             for name in shown
         }
-        if lines := {name: line for name, line in lines.items() if line}:
+        if lines := {name: _broken_at(training.turn, line) for name, line in lines.items() if line}:
             charts.append(_Chart(f"{title} by layer", lines, shares=attribute == "stuck"))
     return charts
+
+
+def _broken_at(turn: Turn | None, line: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Readings are far apart, and a line from the last healthy one would date the trouble too early."""
+    at = bisect_left(line, turn.step, key=lambda point: point[0]) if turn and turn.sudden else 0
+    return [*line[:at], (line[at][0], math.nan), *line[at:]] if 0 < at < len(line) else line
 
 
 def _rows(trainings: Sequence[Training]) -> list[Sequence[str]]:

@@ -8,6 +8,9 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Any
+
+import torch
 
 from nbkit.graph.depend import edges, is_view
 from nbkit.graph.node import Kind, Node, Value
@@ -15,8 +18,10 @@ from nbkit.graph.ops import Family, is_a, plain
 from nbkit.graph.origin import Frame, Scope
 from nbkit.graph.program import Program
 from nbkit.observe.trace import Trace
+from nbkit.source.files import notebook
 
 _LONGEST_EXPRESSION = 28
+_DEEPEST, _LONGEST_LIST, _MOST_PARTS = 3, 256, 10_000
 _LAYERS = Family.PRODUCT | Family.CONVOLUTION | Family.RECURRENT | Family.FEATURES_LAST
 _TORCH_LAYERS = os.path.join("torch", "nn", "modules")
 _MAKES_TENSOR = re.compile(r"from_numpy|[tT]ensor\(|asarray")
@@ -58,6 +63,22 @@ class History:
         for node in self.program.nodes:
             for value in node.tensors:
                 found[value].append(node)
+        return found
+
+    @cached_property
+    def _paths(self) -> dict[int, str]:
+        """By id: how to reach the tensors in the notebook's lists and plain objects, as `layers[0].weight`."""
+        found: dict[int, str] = {}
+        level = [
+            (name, item)
+            for name, item in list(notebook.variables.items())
+            if name[0] != "_" and name != "Out"
+        ]
+        for _ in range(_DEEPEST):
+            level = [part for path, item in level for part in _parts(path, item)][:_MOST_PARTS]
+            found |= {
+                id(item): path for path, item in reversed(level) if issubclass(type(item), torch.Tensor)
+            }
         return found
 
     def maker(self, value: Value) -> Node | None:
@@ -146,7 +167,7 @@ class History:
             return value.name
         node = self.program.producer.get(value)
         if value.live is not None:
-            return value.live.role
+            return (value.is_weight and self._paths.get(id(value.live.get()))) or value.live.role
         if node is None or node.kind is not Kind.OP:
             return _expression(value.site.source) or "operand"
         if node.stack and node.stack[-1].library:
@@ -157,6 +178,16 @@ class History:
 
     def code(self, value: Value) -> str:
         return f"`{self.name(value)}`"
+
+
+def _parts(path: str, item: Any) -> list[tuple[str, Any]]:
+    """Asks only for types and `__dict__`, so that none of the user's code runs."""
+    if type(item) in (list, tuple, dict) and len(item) <= _LONGEST_LIST:
+        pairs = item.items() if type(item) is dict else enumerate(item)
+        return [(f"{path}[{key!r}]", part) for key, part in pairs if type(key) in (int, str)]
+    if type(item).__module__ == "__main__" and type(item).__dictoffset__:
+        return [(f"{path}.{name}", part) for name, part in vars(item).items() if name[:1] != "_"]
+    return []
 
 
 def only_rearranges(node: Node) -> bool:

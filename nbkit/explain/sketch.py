@@ -57,6 +57,9 @@ def sketch(history: History, explanation: Explanation, stopped: bool) -> Sketch 
     if node in program.nodes:
         at = program.nodes.index(node)
         near = program.nodes[max(at - _REACH, 0) : at + _REACH]
+        if node.kind is Kind.UPDATE:
+            # Its neighbours would be only the same update, in the passes before and after.
+            near = tuple(other for other in near if other is node or other.kind is not Kind.UPDATE)
     else:
         near = (node,)
     copier = _Copier(history.trace)

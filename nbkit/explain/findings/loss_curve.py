@@ -134,7 +134,7 @@ def _turned(training: Training) -> Explanation | None:
         update,
         "the loss jumps",
         clues,
-        f"{what_changed(training, turn)} It ends at {training.end:.3g}.",
+        f"{what_changed(training, turn)} The loss ends at {training.end:.3g}.",
         f"{advice} {AGAIN}",
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean, median, stdev
@@ -57,7 +57,19 @@ class Turn:
 class Training:
     def __init__(self, history: History, site: Site, vitals: Vitals, continues: bool) -> None:
         """`continues` is whether an earlier run has trained some of these weights."""
-        self.history, self.site, self.vitals, self._continues = history, site, vitals, continues
+        self.history, self.site, self._continues = history, site, continues
+        # A weight in a list or in a plain object had no name when it was measured.
+        unnamed = (v for v in history.program.producer if v.is_weight and not (v.tracked.name or v.name))
+        self._names = {
+            layer_name(v): name for v in unnamed if v.live and (name := history.name(v)) != v.live.role
+        }
+        readings = [
+            replace(
+                reading, layers={self._names.get(name, name): signs for name, signs in reading.layers.items()}
+            )
+            for reading in vitals.readings
+        ]
+        self.vitals = replace(vitals, readings=readings)
         passes = (node for node in history.program.nodes if node.kind is Kind.BACKWARD and not node.error)
         # Empty if the recording has forgotten them.
         self.passes = [node for node in passes if node.site is site]
@@ -84,7 +96,8 @@ class Training:
         trained = [
             v for v in self.history.upstream([self.loss], _is_tracked) if v.is_weight and v.requires_grad
         ]
-        return {layer_name(weight): weight for weight in sorted(trained, key=lambda v: len(v.shape))}
+        layers = {layer_name(weight): weight for weight in sorted(trained, key=lambda v: len(v.shape))}
+        return {self._names.get(name, name): weight for name, weight in layers.items()}
 
     @cached_property
     def updates(self) -> list[Node]:

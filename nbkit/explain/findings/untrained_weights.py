@@ -290,7 +290,9 @@ def _is_parameter(value: Value) -> bool:
 
 
 def _manages(node: Node) -> bool:
+    if not node.writes:
+        return False
     # Some initialisers end by scaling and shifting, but not by another tensor.
     loads = is_a(node, Family.LOADS)
     computes = node.kind is Kind.OP and len(node.inputs) > 1 and not is_a(node, Family.CAST)
-    return bool(node.writes) and (is_step(node) or loads or computes)
+    return is_step(node) or loads or computes
