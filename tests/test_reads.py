@@ -682,6 +682,19 @@ def test_a_number_is_followed_through_magics(nb, cells):
             graph.run({"x": FED}, "out")
 
 
+def test_code_that_is_nested_too_deeply_keeps_its_guards(nb):
+    for graph in record(nb, ["k = x.max().item()", "out = x * (k" + " + 0" * 700 + ")"]):
+        with pytest.raises(nbkit.Refusal, match=r"x.max\(\).item\(\)"):
+            graph.run({"x": FED}, "out")
+
+
+def test_for_eval_does_not_take_a_hand_written_dropout_for_torchs(nb):
+    nb("def dropout(t, training): return t * (torch.rand_like(t) > 0.5) if training else t")
+    nb("class Net(nn.Module):\n    def forward(self, t): return dropout(t, self.training)")
+    with pytest.raises(nbkit.Refusal, match="branched on `training`"):
+        nbkit.trace(nb["Net"](), torch.ones(2)).for_eval()
+
+
 def test_a_number_is_followed_through_cells_in_mode_off(nb):
     cells = ["k = x.max().item()", "%mode off", "j = k + 1", "%mode immediate", "out = x * j"]
     with pytest.raises(nbkit.Refusal, match=r"x.max\(\).item\(\)"):

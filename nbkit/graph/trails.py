@@ -18,8 +18,8 @@ from nbkit.graph.node import Guard, Kind, Node, lost_node
 from nbkit.graph.origin import Site
 
 # Marks in `Guard.at_stake`, for a guard whose trail is unknown, as in a file. It could change
-# any result of its own cell, something other than a variable, or any result at all.
-ANYTHING, EFFECTS, EVERYTHING = "*", "()", "**"
+# any result of its own cell, or any result at all.
+ANYTHING, EVERYTHING = "*", "**"
 
 
 class Loop(NamedTuple):

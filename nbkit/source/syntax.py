@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,11 +131,19 @@ def switches_dropout(spot: Spot) -> bool:
     """Whether this read of `training` only switches an op that `for_eval` knows."""
     path = [node for node in statement(spot)[:-1] if not isinstance(node, (ast.keyword, ast.UnaryOp))]
     if path and isinstance(path[-1], ast.Call):
-        return bool(named(callee(path[-1]) or "").evaluation)
+        return bool(named(callee(path[-1]) or "").evaluation) and not _is_hand_written(spot, path[-1].func)
     if path and isinstance(path[-1], ast.IfExp):
         zero = any(getattr(branch, "value", None) == 0 for branch in (path[-1].body, path[-1].orelse))
         return zero and "drop" in ast.unparse(path[-1])
     return False
+
+
+def _is_hand_written(spot: Spot, func: ast.expr) -> bool:
+    """People write a `dropout` of their own, as a function or as a method."""
+    if isinstance(func, ast.Attribute):
+        return ast.unparse(func.value) in spot.code.co_varnames[: spot.code.co_argcount]
+    function = getattr(sys.modules.get(spot.package), ast.unparse(func), None)
+    return not str(getattr(function, "__module__", "torch")).startswith("torch")
 
 
 def is_asserted(spot: Spot) -> bool:

@@ -219,7 +219,7 @@ class Activation:
             return next((known(at[name]) for at in (space, vars(builtins)) if name in at), None)
         if owner is not self.definition.body:
             outer = next((a for a in self.outward() if a.definition and a.definition.body is owner), None)
-            return outer and outer.meaning(ast.Name(name))
+            return outer.meaning(ast.Name(name)) if outer else None
         is_self = code and self.definition.in_class and self.piece.parameters[:1] == [name]
         kind = space.get(code.co_qualname.partition(".")[0]) if code and is_self else None
         plain = not self.definition.is_decorated(staticmethod, classmethod)

@@ -191,9 +191,11 @@ def fields_of(callee: Known | None) -> Sequence[str] | None:
     kind = callee.get() if callee and callee.is_a(type) else None
     if kind is SimpleNamespace:
         return ()
+    if kind and issubclass(kind, tuple):
+        return getattr(kind, "_fields", None)
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
         return [field.name for field in dataclasses.fields(kind) if field.init and not field.kw_only]
-    return getattr(kind, "_fields", None) if kind and issubclass(kind, tuple) else None
+    return None
 
 
 def may_view(call: ast.Call) -> bool:

@@ -65,7 +65,7 @@ def _is_one_of(caller: Activation, call: ast.Call, *functions: object) -> bool:
 
 def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:
     assert caller.piece is not None
-    if isinstance(path, ast.Name) and len(sources := caller.piece.bindings.get(path.id, ())) == 1:
+    if isinstance(path, ast.Name) and len(sources := caller.piece.bindings.get(path.id, [])) == 1:
         path = sources[0]
     lines = [call.lineno]
     for activation in caller.outward():
