@@ -121,6 +121,19 @@ def test_a_leaf_that_each_pass_makes_starts_with_no_gradient(nb, mode, passes):
             assert_close(graph.run({"x": [k, k]}, "out"), torch.full((2,), k))
 
 
+@pytest.mark.parametrize("start", ["torch.zeros(2)", "torch.zeros_like(x)"])
+def test_an_attack_on_a_model_starts_anew(nb, mode, start):
+    attack = (
+        f"delta = {start}.requires_grad_()\nfor _ in range(2):\n"
+        "    net(x + delta).square().sum().backward(); delta.data += 0.1 * delta.grad\nout = (x + delta).detach()"
+    )
+    nb(f"net, x = nn.Linear(2, 1), torch.ones(3, 2)\n%mode {mode}\n{attack}\n%mode off")
+    for graph in (nbkit.get_graph(), nbkit.get_graph("out")):
+        for x in torch.randn(2, 3, 2):
+            exec(attack, want := {"torch": torch, "net": nb["net"], "x": x})
+            assert_close(graph.run({"x": x}, "out"), want["out"])
+
+
 def test_a_leaf_that_a_traced_attack_makes_and_updates_starts_anew(mode):
     def attack(x):
         delta = torch.zeros(2, requires_grad=True)

@@ -832,6 +832,22 @@ def test_a_number_that_forward_changes_is_a_guard(mode):
     assert_close((graph(x), ramp.calls), (x * 0, 1))
 
 
+def test_so_it_is_if_forward_is_called_by_hand():
+    ramp = Ramp()
+    with pytest.raises(nbkit.Refusal, match=r"calls` was 0 when recorded, and is 1 now"):
+        nbkit.trace(lambda x: ramp.forward(x), torch.ones(2))(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "last", ["act.negative_slope = x.max().item()", "opt.param_groups[0]['lr'] = x.max().item()"]
+)
+def test_a_number_that_is_left_for_the_next_run_is_a_guard(nb, last):
+    setup = "act, w = nn.LeakyReLU(), torch.ones(3, requires_grad=True); opt = torch.optim.SGD([w], 0.1)"
+    whole, _ = record(nb, [setup, f"out = act(x * w); out.sum().backward(); opt.step()\n{last}"])
+    with pytest.raises(nbkit.Refusal, match=r"x.max\(\).item\(\)"):
+        whole.run({"x": FED})
+
+
 def test_a_number_that_forward_sets_before_using_it_needs_no_old_value():
     class Scaled(nn.Module):
         def forward(self, x):

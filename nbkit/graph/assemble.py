@@ -29,14 +29,14 @@ def assemble(
 ) -> Program:
     """The main program of a recording, or of some of its cells, with the values in `also`.
 
-    If a pass of it is to be `repeated`, the guards stay that could only bear on a further pass.
+    If a pass of it is to be `repeated`, every leaf that its loop trains is state.
     The memories in `passing` are no state, because each pass makes them anew.
     A `traced` recording is one call, which each replay makes again.
     """
     nodes = without_replaced(recorded, also, names)
-    nodes = _without_idle_guards(_without_unused(nodes, {*names.values(), *also}), names, repeated)
+    nodes = _without_idle_guards(_without_unused(nodes, {*names.values(), *also}), names)
     nodes = _without_unused(nodes, {*names.values(), *also})
-    state = find_state(nodes, traced).difference(passing)
+    state = find_state(nodes, traced, repeated).difference(passing)
     first, main, silent = split(nodes, state, also)
     startup = _named(Program(with_inputs(first), state=state, silent=frozenset(silent)), names)
     if cells is not None:
@@ -46,7 +46,7 @@ def assemble(
                 f"Nothing is recorded from In[{min(missing)}]. "
                 f"The recording has nodes from {', '.join(known) or 'no cell'}."
             )
-        main = _without_idle_guards([node for node in main if node.site.run.cell in cells], names, repeated)
+        main = _without_idle_guards([node for node in main if node.site.run.cell in cells], names)
     main = _with_caught_failures(_with_new_gradients(with_marks(nodes, main, state), first))
     made = {value for node in main for value in node.outputs}
     used = dict.fromkeys([*(value for node in main for value in node.inputs), *also])
@@ -110,11 +110,11 @@ def _without_unused(nodes: list[Node], wanted: set[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def _without_idle_guards(nodes: list[Node], names: Iterable[str], repeated: bool) -> list[Node]:
+def _without_idle_guards(nodes: list[Node], names: Iterable[str]) -> list[Node]:
     core = {node for node in nodes if node.guard is None and not sets_number(node)}
     if len(core) == len(nodes):
         return nodes
-    guards = guards_for(nodes, core, names, again=repeated)
+    guards = guards_for(nodes, core, names)
     return [with_contents(node) for node in nodes if node in core or node in guards]
 
 

@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from nbkit.graph.depend import dependencies, is_view
 from nbkit.graph.live import Live
 from nbkit.graph.node import HOOKS, Kind, Node, Value
-from nbkit.graph.origin import Site
+from nbkit.graph.origin import Run, Site
 from nbkit.graph.program import Program, source_of, with_inputs
 
 
-def find_state(nodes: Sequence[Node], traced: bool = False) -> frozenset[int]:
+def find_state(nodes: Sequence[Node], traced: bool = False, repeated: bool = False) -> frozenset[int]:
     """The memories of parameters, buffers and leaves that require grad.
 
     A leaf made from other data, as in `x.detach().requires_grad_()`, is part of a computation and
@@ -41,24 +41,49 @@ def find_state(nodes: Sequence[Node], traced: bool = False) -> frozenset[int]:
                     value.memory in trained or not (live.role == "input" or follows_data)
                 ):
                     state.add(value.memory)
-    return frozenset(state - _made_anew(nodes, trained, traced))
+    held = {value.memory for node in nodes if node.kind is Kind.UPDATE for value in node.touches}
+    anew = _made_anew(nodes, trained, traced) | (set() if repeated else _against_a_model(nodes, trained))
+    # An optimizer cannot be given a new tensor.
+    return frozenset(state - (anew - held))
+
+
+def _against_a_model(nodes: Sequence[Node], trained: set[int]) -> set[int]:
+    """The leaves that one cell makes and tunes while the model stays as it is. That is an attack, and no training."""
+    if not trained:
+        return set()
+    leaves: dict[int, Run] = {}
+    attacking: set[Run] = set()
+    training: set[Run] = set()
+    parameters: set[int] = set()
+    for node in nodes:
+        run = node.site.run
+        for value in node.inputs:
+            if value.live is not None and value.live.role == "parameter" and node.scope is not None:
+                parameters.add(value.memory)
+                attacking.add(run)
+        if not parameters.isdisjoint(node.writes):
+            training.add(run)
+        for memory in node.writes:
+            if leaves.get(memory, run) is not run:
+                del leaves[memory]
+        for value in node.outputs if node.kind is Kind.OP else ():
+            if value.live is not None and value.live.created and value.live.role == "leaf":
+                leaves[value.memory] = run
+    return {memory for memory, run in leaves.items() if memory in trained and run in attacking - training}
 
 
 def _made_anew(nodes: Sequence[Node], trained: Collection[int], traced: bool) -> set[int]:
     """The leaves that belong to one pass, like the perturbation of an attack.
 
     A loop makes one again after a backward pass, or a traced call starts one from fixed numbers and
-    updates it. An optimizer cannot be given a new tensor, so what it holds stays state.
+    updates it.
     """
     anew: set[int] = set()
-    held: set[int] = set()
     drawn: set[int] = set()
     latest: dict[Site, tuple[int, int]] = {}
     passes = 0
     for node in nodes:
         passes += node.kind is Kind.BACKWARD
-        if node.kind is Kind.UPDATE and node.touches:
-            held.update(value.memory for value in node.touches)
         if traced and not passes and (node.random or any(value.memory in drawn for value in node.inputs)):
             drawn.update(value.memory for value in node.outputs)
         for value in node.outputs if node.kind is Kind.OP else ():
@@ -69,7 +94,7 @@ def _made_anew(nodes: Sequence[Node], trained: Collection[int], traced: bool) ->
                     anew.update((earlier, value.memory))
                 elif traced and value.memory in trained and value.memory not in drawn:
                     anew.add(value.memory)
-    return anew - held
+    return anew
 
 
 def _trained(nodes: Sequence[Node]) -> set[int]:

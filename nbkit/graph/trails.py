@@ -235,13 +235,12 @@ def guards_for(
     core: Collection[Node],
     names: Iterable[str] = (),
     repeated: bool = False,
-    again: bool = False,
     but: Container[str] = (),
 ) -> set[Node]:
     """The guards among `nodes` that bear on the `core` nodes, on `names`, or on the state that they leave.
 
     `repeated` nodes are one pass of a loop. A number that reaches the next pass is then a guard, and
-    one that only decides whether there is a next pass is none. `again` asks for the first of those alone.
+    one that only decides whether there is a next pass is none.
     What is written to the variables in `but` does not matter.
     """
     needs = Needs(nodes, core if repeated else ())
@@ -254,7 +253,7 @@ def guards_for(
         if node.guard and is_unfollowed(node) and (i < end or node.guard.at_stake)
     }
     pairs = number_pairs(nodes)
-    for _ in range(2 if repeated or again or pairs else 1):
+    for _ in range(2):
         for node in reversed(nodes):
             if needs.wants(node):
                 found.add(node)
@@ -262,4 +261,7 @@ def guards_for(
                 needs.keep(node)
         # The number stays on the module, so the next replay starts from it.
         found.update(*(pair for pair in pairs if pair[0] in found or needs.wanted_later(pair[0])))
+        # A number that stays in an object reaches earlier code too, the next time that it runs.
+        if not (repeated or pairs or any(needs.wanted_later(n) for n in nodes if n.guard and n not in found)):
+            break
     return found

@@ -8,6 +8,7 @@ from itertools import takewhile
 from sys import _getframe
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
@@ -170,7 +171,7 @@ def _assigning(original: Any) -> Any:
     def assign(module: Module, name: str, value: Any) -> None:
         if isinstance(value, compat.FakeTensor) and _in_fake_call():
             return
-        if isinstance(value, (int, float)) and name != "training":
+        if isinstance(value, (int, float, np.number)) and name != "training":
             return counted(module, name, value)
         replaces_tensor = value is None and isinstance(primitives.get_attribute(module, name), torch.Tensor)
         (recorded if replaces_tensor or isinstance(value, torch.Tensor) else original)(module, name, value)
@@ -183,8 +184,9 @@ def _assign_number(
 ) -> None:
     old = vars(module).get(name, getattr(type(module), name, None))
     original(module, name, new)
-    constructing = any(spot.function == "__init__" for spot in place.stretch.spots)
-    if recorder.recording.stack.scope and not constructing and isinstance(old, int | float | None):
+    functions = {spot.function for spot in place.stretch.spots}
+    in_forward = recorder.recording.stack.scope is not None or "forward" in functions
+    if in_forward and "__init__" not in functions and isinstance(old, int | float | np.number | None):
         recorder.reads.number(module, name, old, new, place)
 
 

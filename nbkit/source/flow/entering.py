@@ -292,6 +292,9 @@ class Entering(Spread):
         owner = activation.meaning(attribute.value)
         if only_shows(activation) or (owner is not None and callees.shows(owner)):
             return
+        if owner is not None and owner.is_a(torch.optim.Optimizer) and not activation.library:
+            # It is the rate of every later step.
+            self.end(self.reach.state)
         kind = owner.kind if owner and not owner.is_a(type) else None
         self.go(self.attribute, attribute.attr, kind, part, through(activation), way=through(activation))
         if in_place and not activation.library:
