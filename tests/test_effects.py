@@ -275,6 +275,7 @@ def test_an_op_called_with_keywords_alone_replays_off_the_cpu(mode):
 def test_autocast_on_mps_is_recorded(monkeypatch):
     # As in a build that has MPS. Its flag can be set in any.
     monkeypatch.setattr(compat, "any_autocast", compat.any_autocast_with_mps)
+    monkeypatch.setattr("nbkit.record.shortcut.any_autocast", compat.any_autocast_with_mps)
 
     def under_autocast(x):
         torch.set_autocast_enabled("mps", True)
