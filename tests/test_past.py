@@ -58,7 +58,10 @@ def test_an_update_still_counts_once_its_cell_has_run_again(nb, again):
 def test_a_loop_that_may_stop_early_stays_out_of_an_earlier_result(nb):
     nb(SETUP + "out = x * 2")
     nb(
-        "for _ in range(3):\n    loss = net(x).sum(); loss.backward()\n"
+        "class Block(nn.Module):\n    def forward(self, t): h = net(t); h += 1; return F.relu(h, inplace=True)"
+    )
+    nb(
+        "block = Block()\nfor _ in range(3):\n    loss = block(x).sum(); loss.backward()\n"
         "    for p in net.parameters(): p.data.sub_(p.grad); p.data *= 0.5\n    if loss.item() < -1e9: break"
     )
     assert [node.op for node in nbkit.get_graph("out").nodes] == ["randn", "mul"]

@@ -578,6 +578,17 @@ out = x * 2
 def bump(): out[0] = 9
 if x.sum() < 0:
     bump()
+## by choosing the tensor that is written
+out, other = x * 2, x * 3
+target = other
+if x.sum() < 0:
+    target = out
+--
+target.add_(1)
+## by choosing the tensor that a helper writes
+def bump(t): t += 1
+out = x * 2
+bump([out, x * 3][int(x.sum() > 0)])
 ## by a flag
 flag = 1
 if x.sum() < 0:
@@ -713,7 +724,14 @@ def test_an_old_run_of_a_cell_still_guards_what_used_its_number(nb):
 
 
 @pytest.mark.parametrize(
-    "other", ["y = x / x.max().item()", "y = x * 1\nif x.sum() > 0:\n    y += 1", "y = x.view(len(x), 1)"]
+    "other",
+    [
+        "y = x / x.max().item()",
+        "y = x * 1\nif x.sum() > 0:\n    y += 1",
+        "y = x.view(len(x), 1)",
+        "y = torch.from_numpy(x.numpy() * 2); y /= 2",
+        "y = nn.Tanh()(x * x.max().item()); y[0] = 0",
+    ],
 )
 def test_a_guard_stays_out_of_a_graph_that_it_cannot_reach(nb, other):
     whole, pruned = record(nb, [f"{other}\nout = x.relu()"])

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
-from nbkit.graph.node import Kind, Node
+from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.origin import Run, Site
 from nbkit.source.files import Spot, notebook, parsed
 from nbkit.source.flow import disk
@@ -54,7 +54,7 @@ class CallTree:
             if isinstance(site, Place) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)
                 position[0].computes.update([position[1]] if (site, True) in sites else [])
-        self.updating = _updating(nodes)
+        self.updating, self.writing = _writers(nodes)
         # Where numpy was seen to have written into a tensor.
         self.array_writes = {
             node.site for node in nodes if node.func is torch.Tensor.copy_ and _is_numpys(node)
@@ -328,12 +328,12 @@ def is_magic(call: Call) -> bool:
     return getattr(call.syntax.func, "attr", None) in ("run_cell_magic", "run_line_magic")
 
 
-def _updating(nodes: Sequence[Node]) -> set[Site]:
-    """The sites that were seen to write gradients or the tensors that have them, and nothing else."""
+def _writers(nodes: Sequence[Node]) -> tuple[set[Site], set[Site]]:
+    """The sites that were seen to write only gradients or the tensors that have them, and those that wrote others."""
     writers = {(node.site, node.writes) for node in nodes if node.writes}
     trained = {-memory for _, writes in writers for memory in writes if memory < 0}
-    others = {site for site, writes in writers if not all(m < 0 or m in trained for m in writes)}
-    return {site for site, _ in writers} - others
+    others = {site for site, writes in writers if not all(m <= HOOKS or m in trained for m in writes)}
+    return {site for site, _ in writers} - others, others
 
 
 def _is_numpys(copy: Node) -> bool:

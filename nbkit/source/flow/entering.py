@@ -234,7 +234,15 @@ class Entering(Spread):
             self.end(self.reach.state)
         elif does & Does.WRITES_TENSORS:
             is_method = (receiver := caller.meaning(call.receiver)) and receiver.is_a(torch.Tensor)
-            self._writes(caller, call.receiver if is_method and not call.syntax.keywords else None)
+            targets = {keyword.arg: keyword.value for keyword in call.syntax.keywords}
+            first = (
+                call.receiver
+                if is_method
+                else next(iter(call.syntax.args), None)
+                if "inplace" in targets
+                else None
+            )
+            self._writes(caller, targets.get("out", first))
         elif does & Does.CHANGES_STATE:
             self.end(self.reach.state)
 
@@ -260,6 +268,25 @@ class Entering(Spread):
         ):
             self.end(self.reach.state)
 
+    def _aimed(self, activation: Activation, target: ast.expr, syntax: ast.AST) -> None:
+        """Another number could send a recorded write to another tensor."""
+        if self.tree.writing.isdisjoint(activation.sites_at.get(syntax, ())):
+            return
+        call = activation.piece.calls.get(syntax) if activation.piece else None
+        is_operand = call and target in call.syntax.args and may_be_tensor(activation.meaning(call.receiver))
+        if is_operand or not may_be_tensor(activation.meaning(target)):
+            return
+        if not (isinstance(target, ast.Name) and _is_own(activation, target.id)):
+            self._writes(activation, target)
+        if activation.is_cell and isinstance(target, ast.Name):
+            self.go(self._in_aliases, target.id)
+
+    def _in_aliases(self, name: str) -> None:
+        """Any cell may have made this variable another name for any tensor."""
+        for cell in self.tree.mentioning.get(name, ()):
+            if cell.is_cell and not _holds_results(cell, name):
+                self.end(self.reach.tensors)
+
     def _is_update(self, activation: Activation, *syntax: ast.AST | None) -> bool:
         sites = [site for part in filter(None, syntax) for site in activation.sites_at.get(part, ())]
         return not self.tree.updating.isdisjoint(sites)
@@ -272,12 +299,15 @@ class Entering(Spread):
             and item.is_a(torch.Tensor)
         ):
             target = target.value
-        if activation.is_cell and isinstance(target, ast.Name):
-            # The graph knows every tensor that an op gave this name, but not those of `t = other`.
-            sources = activation.piece.bindings.get(target.id, ())
-            if all(source in activation.ops or isinstance(source, ast.AugAssign) for source in sources):
-                return self.end(self.reach.written.setdefault(target.id, Trail()))
-        self.end(self.reach.tensors)
+        if not isinstance(target, ast.Name):
+            self.end(self.reach.tensors)
+        elif activation.is_cell and _holds_results(activation, target.id):
+            self.end(self.reach.written.setdefault(target.id, Trail()))
+        elif activation.in_module and _is_own(activation, target.id):
+            # As in `out += identity`: a layer's write to a result of its own changes just that layer's result.
+            self.to(activation, activation.piece.returned)
+        else:
+            self.end(self.reach.tensors)
 
     def _does(self, caller: Activation, call: Call) -> Does:
         func = call.syntax.func
@@ -310,6 +340,39 @@ class Entering(Spread):
             assert activation.piece is not None
             for name in activation.piece.kept_in[attribute]:
                 self.to(activation, activation.piece.changed[name], part)
+
+
+def _holds_results(activation: Activation, name: str) -> bool:
+    """Whether only ops and layers assign this variable. The graph knows their results, but not `t = other`."""
+    sources = activation.piece.bindings.get(name, ()) if activation.piece else ()
+    return all(_is_result(activation, source) for source in sources)
+
+
+def _is_result(activation: Activation, source: ast.AST | None) -> bool:
+    if source in activation.ops or isinstance(source, (ast.AugAssign, ast.BinOp)):
+        return True
+    while isinstance(source, (ast.Starred, ast.Attribute)):
+        source = source.value
+    if not isinstance(source, ast.Call):
+        return False
+    callee = activation.meaning(source.func)
+    if callee is None or callee.is_a(torch.nn.Module):
+        return callee is not None or any(
+            child.is_module_call for child in activation.called_at.get(source, ())
+        )
+    # Such as `torch.from_numpy`, which leaves an input and no op.
+    return callee.owner is None and callees.package_of(callee).startswith(("torch", "nbkit"))
+
+
+def _is_own(activation: Activation, name: str) -> bool:
+    """Whether a function's variable holds only what that function computed."""
+    assert activation.piece is not None
+    assigned = any(
+        not isinstance(source, ast.AugAssign) for source in activation.piece.bindings.get(name, ())
+    )
+    return (
+        assigned and activation.owner_of(name) is activation.piece.body and _holds_results(activation, name)
+    )
 
 
 def _recorded_children(activation: Activation) -> Iterator[Activation]:

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 
 from nbkit.graph.primitives import Test
 from nbkit.source.flow.points import (
+    Aimed,
     Assigned,
     Call,
     Changed,
@@ -189,7 +190,13 @@ class Expressions:
             method.events.append(Passed(call, func))
         for operand in (call.receiver, *call.arguments):
             # A point of its own: a variable's would be passed wherever that variable is used.
-            self._value(operand).to(Point()).events.append(Passed(call, operand))
+            self._value(operand).to(own := Point()).events.append(Passed(call, operand))
+            if operand in (
+                call.receiver,
+                *node.args[:1],
+                *(k.value for k in node.keywords if k.arg == "out"),
+            ):
+                own.events.append(Aimed(operand, node))
         self._control.events.append(Passed(call, None))
         self._use(node, call.given)
         for operand in (call.receiver, *call.arguments):

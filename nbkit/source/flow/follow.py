@@ -23,6 +23,7 @@ from nbkit.source.flow.leaving import Leaving
 from nbkit.source.flow.objects import Sightings
 from nbkit.source.flow.points import (
     WHOLE,
+    Aimed,
     Assigned,
     Call,
     Changed,
@@ -205,6 +206,8 @@ class _Follower(Leaving):
                 self._stored(activation, attribute, part, in_place)
             case Chose(target, statement):
                 self._chose_write(activation, target, statement)
+            case Aimed(target, syntax) if not (part or activation.library):
+                self._aimed(activation, target, syntax)
             case Provided(syntax, kinds, point):
                 if (item := activation.meaning(syntax)) is not None and item.is_a(*kinds):
                     self.to(activation, point)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from nbkit.source.files import FUNCTIONS
 from nbkit.source.flow.expressions import COMPREHENSIONS, Expressions, Variables, key_of
 from nbkit.source.flow.objects import CONTAINERS
-from nbkit.source.flow.points import Chose, Exit, Key, Left, Move, Point, Provided, Stored
+from nbkit.source.flow.points import Aimed, Chose, Exit, Key, Left, Move, Point, Provided, Stored
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Body = Function | ast.Module
@@ -135,7 +135,8 @@ class Piece(Expressions):
                     self._changed(source.id).events.append(Stored(target, in_place=False))
             case ast.Subscript():
                 index = self._value(target.slice)
-                self._use(target, self._value(target.value), index, value)
+                self._use(target, holder := self._value(target.value), index, value)
+                holder.events.append(Aimed(target.value, target))
                 self._choose_write(target)
                 where = self._mix(index, self._control).to(Point(target))
                 self._change(target.value, value.to(where, Move.STORE, key_of(target.slice)))
@@ -161,6 +162,7 @@ class Piece(Expressions):
     def _augment(self, node: ast.AugAssign) -> None:
         old, value = self._value(node.target), self._value(node.value)
         self._use(node, old, value)
+        old.events.append(Aimed(node.target, node))
         self._control.events.append(Chose(node.target, node))
         self._augmented.add(node.target)
         self._change(node.target, change := Point())

@@ -147,6 +147,13 @@ class Chose(NamedTuple):
     statement: ast.AugAssign | None = None
 
 
+class Aimed(NamedTuple):
+    """It decides which tensor `target` is, and what was recorded at `syntax` may write to that."""
+
+    target: ast.expr
+    syntax: ast.AST
+
+
 class Lost(NamedTuple):
     """It got into an object that no variable names."""
 
@@ -173,4 +180,4 @@ class Exit(Enum):
     THROWN = auto()  # inside an exception
 
 
-Event = Used | Passed | Assigned | Changed | Stored | Chose | Lost | Provided | Left | Exit
+Event = Used | Passed | Assigned | Changed | Stored | Chose | Aimed | Lost | Provided | Left | Exit
