@@ -5,6 +5,7 @@ import pytest
 import nbkit
 from nbkit.api import workspaces
 from nbkit.api.targets import from_excerpt, pruned
+from nbkit.graph import excerpt
 
 SETUP = """
 x = torch.ones(3, 2)
@@ -50,7 +51,8 @@ CASES = {
 
 
 @pytest.mark.parametrize(("line", "later", "target", "short"), CASES.values(), ids=CASES)
-def test_it_is_the_same_graph(nb, line, later, target, short):
+def test_it_is_the_same_graph(nb, monkeypatch, line, later, target, short):
+    monkeypatch.setattr(excerpt, "SHORT", 0)
     nb("act = nn.Tanh()\n%immediate_on")
     for cell in (SETUP, LOOP.format(line), later, "%mode off"):
         nb(cell)

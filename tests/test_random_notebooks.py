@@ -202,6 +202,7 @@ def test_replays_equal_eager_or_refuse(nb, monkeypatch, first):
                 # The second time, every cell counts as long, so that graphs are made from excerpts.
                 with monkeypatch.context() as patch:
                     patch.setattr(excerpt, "ENDS", (1, 2))
+                    patch.setattr(excerpt, "SHORT", 0)
                     again = verdicts(nb, runs, updates, MISLEADING_NAMES, inputs, wanted)
             assert refused == again, "a name or an excerpt decided"
             assert not refused[0], "the recorded input was refused"

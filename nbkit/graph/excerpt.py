@@ -20,6 +20,8 @@ from nbkit.graph.startup import is_forward
 
 # How many nodes are kept at each end of a cell, in one try after another.
 ENDS = (100, 800, 5000)
+# Up to this many nodes, a try that fails costs more than one that works saves.
+SHORT = 3000
 
 
 def excerpts(nodes: list[Node], named: Collection[Value]) -> Iterator[Excerpt]:
@@ -31,7 +33,7 @@ def excerpts(nodes: list[Node], named: Collection[Value]) -> Iterator[Excerpt]:
         runs.append(nodes[start:stop])
         start = stop
     for end in ENDS:
-        if 2 * sum(min(len(run), 2 * end) for run in runs) >= len(nodes):
+        if len(nodes) <= SHORT or 2 * sum(min(len(run), 2 * end) for run in runs) >= len(nodes):
             return
         yield Excerpt(runs, end, named)
 
