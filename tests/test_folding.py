@@ -328,6 +328,20 @@ def test_a_result_that_was_overwritten_through_a_view_says_so(nb):
 
 def test_a_call_keeps_its_dim_and_loses_its_defaults():
     graph = nbkit.trace(lambda many_images: many_images.sum(dim=1, keepdim=True).norm(), torch.ones(9, 9))
-    assert Picture(graph).titles[1:] == ["sum(many_images, dim=1)", "output = norm(…)"]
+    assert Picture(graph).titles[1:] == ["sum(many_images, dim=1)", "output = norm"]
     # Torch wraps a built-in for this one, which has no signature to ask.
     assert Picture(nbkit.trace(lambda x: x**2, torch.ones(9))).titles[1] == "output = x ** 2"
+
+
+def test_a_function_that_a_framework_calls_to_train_is_one_pass(nb):
+    nb("""model = nn.Linear(4, 4)
+opt = torch.optim.SGD(model.parameters(), 0.1)
+def training_step(x):
+    opt.zero_grad()
+    model(model(model(x))).mean().backward()
+    opt.step()
+import timeit
+%immediate_on
+timeit.timeit(lambda: training_step(torch.ones(4)), number=5)""")
+    picture = Picture(nb("%graph"))
+    assert picture.frames[0].startswith("loop ×5") and picture.frames[1] == "training_step()"

@@ -22,6 +22,8 @@ PAGE = (1150, 1200)
 _FIRST_ROW, _ROW, _LETTER, _SMALL_LETTER, _PADDING = 25, 14, 6.8, 5.4, 20
 _GAP, _FRAME_TOP, _FRAME_SIDE = 17, 27, 8
 _MOST_BOXES = 70
+# A notebook's picture is scaled to the cell's width, so it can take more if need be.
+_STRETCH = 1.5
 # Up to this many ops, all code is worth showing.
 _FEW = 24
 
@@ -36,8 +38,7 @@ def fitted(outline: Outline, page: Size = PAGE) -> View:
 def _open_what_fits(outline: Outline, folds: Folds, page: Size, direction: str) -> None:
     sketch, importance = _Sketch(outline, folds, direction), _Importance(outline)
     if (outline.options.direction == "right" or outline.options.parameters) and page is PAGE:
-        # A notebook's picture is scaled to the cell's width, and may take a little more.
-        page = (1.5 * page[0], page[1])
+        page = (_STRETCH * page[0], page[1])
     # A picture that is too large with everything shut need not stay shut, as long as it grows no more.
     limit = tuple(map(max, page, sketch.size(folds.opened)))
     tried: set[Group] = set()
@@ -54,7 +55,11 @@ def _open_what_fits(outline: Outline, folds: Folds, page: Size, direction: str) 
         is_wanted = is_only or (_is_worth_opening(best, folds) and not importance.is_an_aside(best))
         if not is_wanted or (is_crowded and best.scope and not is_weighty):
             continue
-        if all(map(float.__le__, sketch.size(folds.opened | groups), map(float, limit))):
+        size = sketch.size(folds.opened | groups)
+        # Without the code that trains there would be nothing to see.
+        trains = any(node.kind is Kind.BACKWARD for node in outline.ops[best.start : best.stop])
+        if size[0] <= limit[0] * (_STRETCH if trains else 1) and size[1] <= limit[1]:
+            limit = (max(limit[0], size[0]), limit[1])
             folds.opened |= groups
             seen.update(map(_identity, groups))
         elif is_weighty:
@@ -115,7 +120,9 @@ class _Importance:
 
     def is_an_aside(self, group: Group) -> bool:
         """In a picture of training: code that prepares data or evaluates, which no gradient passes."""
-        is_code = group.kind in ("function", "loop", "module", "roll") or group.library
+        if self._trains and group.kind == "part" and group.library:
+            return True
+        is_code = group.kind in ("function", "loop", "module", "roll")
         if not (self._trains and is_code) or any(
             outer.scope for outer in group.outward() if outer is not group
         ):

@@ -39,7 +39,7 @@ class Group:
     # The inputs and state that are drawn inside it.
     sources: list[Node] = field(default_factory=list, repr=False)
     parent: Group | None = field(default=None, repr=False)
-    # For a training loop whose passes differ: the one that is most like the rest.
+    # For a rolled loop whose passes differ: the one to draw.
     typical: Group | None = field(default=None, repr=False)
     # For a loop that only looks after weights, as an optimizer would: its line of code.
     chore: str = ""

@@ -214,23 +214,33 @@ def _attribute(group: Group) -> str:
 def _folded(outline: Outline, group: Group, nodes: list[Node]) -> Label:
     name, title = heading(group)
     made = Label(name, title, "roll" if group.kind == "roll" else "group", joint="  ")
-    last = outline.result_of(nodes)
-    made.rows = _result_rows(outline, outline.seen(last), _BRIEF)
-    if group.chore or (last.name is None and (group.kind in ("loop", "pass") or group.is_rolled_loop)):
-        # Whatever it happened to compute last is not its result.
-        made.rows = []
-    tone, result = made.rows[0] if made.rows else ("detail", "")
-    parts = [f"{last.name}: {result}" if result and last.name and len(last.outputs) == 1 else result]
-    if group.kind == "module" and group.scope is None and group.path:
-        # A constructor has no result. What it writes its parameters with says more.
-        made.rows, tone = [], "detail"
-        parts = [", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2])]
+    made.rows = _summary(outline, group, nodes)
+    tone, summary = made.rows[0] if made.rows else ("detail", "")
+    parts = [summary]
     if (group.kind == "module" or any(node.scope for node in nodes)) and (size := _parameter_count(nodes)):
         parts.append(text.count(size, "parameter"))
     elif group.kind != "module":
         parts.append(text.count(len(nodes), "op"))
     made.rows[:1] = [(tone, "  ·  ".join(filter(None, parts)))]
     return made
+
+
+def _summary(outline: Outline, group: Group, nodes: list[Node]) -> list[tuple[str, str]]:
+    """A group's result; or if it is not run for a result, what it does."""
+    if group.kind == "module" and group.scope is None and group.path:
+        # A constructor: what it writes its parameters with.
+        return [("detail", ", ".join(list(dict.fromkeys(node.op for node in nodes if node.writes))[:2]))]
+    if group.kind == "function" and (step := next(filter(is_optimizer_step, nodes), None)):
+        return [("detail", f"steps {type(step.args[0]).__name__}")]
+    last = outline.result_of(nodes)
+    is_repeated = group.kind in ("loop", "pass") or group.is_rolled_loop
+    tends_weights = group.chore or any(value.memory < 0 or value.is_weight for value in last.outputs)
+    if tends_weights or (is_repeated and last.name is None):
+        return []
+    rows = _result_rows(outline, outline.seen(last), _BRIEF)
+    if rows and last.name and len(last.outputs) == 1:
+        rows[0] = rows[0][0], f"{last.name}: {rows[0][1]}"
+    return rows
 
 
 def _parameter_count(nodes: list[Node]) -> int:

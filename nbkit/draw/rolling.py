@@ -64,9 +64,14 @@ class Roller:
         numbers = {one: self._number(one) for one in passes}
         counts = Counter(numbers.values())
         if len(counts) > 1:
-            updating = [one for one in passes if any(map(is_optimizer_step, self.ops[one.start : one.stop]))]
-            roll.typical = max(reversed(updating or passes), key=lambda one: counts[numbers[one]])
+            # Of the passes in which the most optimizers step, the last of the commonest kind.
+            roll.typical = max(
+                reversed(passes), key=lambda one: (self._optimizers(one), counts[numbers[one]])
+            )
         return roll
+
+    def _optimizers(self, group: Group) -> int:
+        return len({node.site for node in self.ops[group.start : group.stop] if is_optimizer_step(node)})
 
     def _worth_rolling(self, units: list[list[Child]]) -> bool:
         first = units[0][0]

@@ -83,8 +83,9 @@ class _Tidier:
         if group.kind != "function":
             return False
         if self._trains(group):
-            # Such as `main` and `train`: a loop's title still names its function.
-            return True
+            # Such as `main` and `train`: a loop's title still names its function. A framework's loop
+            # shows only in its calls of the user's function, so that one stays.
+            return group.library or not (parent.kind == "function" and parent.library)
         loops = [inner for inner in group.groups if inner.kind == "loop" or inner.is_rolled_loop]
         if loops and loops == group.groups and not group.library and self._calls_a_module(group):
             return True

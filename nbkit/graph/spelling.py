@@ -88,7 +88,7 @@ def _without_defaults(node: Node) -> dict[str, Any]:
     return {
         key: option
         for key, option in node.kwargs.items()
-        if not (isinstance(option, int | float | str) and key in defaults and option == defaults[key])
+        if not (isinstance(option, int | float | str | None) and key in defaults and option == defaults[key])
     }
 
 
