@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import nbkit
 
 Batches = Sequence[tuple[torch.Tensor, torch.Tensor]]
-STEPS, LONG = 1000, 200_000
+STEPS, LONG = 500, 200_000
 
 
 def mlp(width: int) -> nn.Module:
@@ -35,8 +35,8 @@ def cnn() -> nn.Module:
 
 
 def transformer() -> nn.Module:
-    layers = (nn.TransformerEncoderLayer(32, 4, 64, batch_first=True) for _ in range(2))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 32, 10))
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    return nn.Sequential(layer, nn.Flatten(), nn.Linear(16 * 32, 10))
 
 
 # Each is a model and the shape of its batch.
@@ -74,7 +74,7 @@ def fit_over_eager(model: nn.Module, batches: Batches) -> float:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
     step = step_of(model, optimizer, batches[:3])
     with contextlib.redirect_stderr(io.StringIO()):
-        return ratio(lambda: step.fit(batches), lambda: train(model, optimizer, batches), rounds=5)
+        return ratio(lambda: step.fit(batches), lambda: train(model, optimizer, batches), rounds=3)
 
 
 def long_loop() -> None:

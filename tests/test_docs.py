@@ -20,7 +20,7 @@ def output_of(nb, source, capsys):
     return printed if result.result is None else f"{result.result!r}\n", True
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/replay.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/replay.md", "docs/training.md"])
 def test_examples(nb, capsys, page):
     examples = EXAMPLE.findall((ROOT / page).read_text(encoding="utf-8"))
     assert examples

@@ -69,6 +69,43 @@ KINDS = {
             update(F.cross_entropy(x, y))
         """,
     ),
+    "a variable that is given something else": (
+        "batches = [(torch.randn(8, 4), torch.randn(8, 4)) for _ in range(3)]",
+        """
+        for x, y in batches:
+            x, y = x + torch.randn(8, 4), x
+            update(F.mse_loss(net(x), y[:, :3]))
+        """,
+    ),
+    "variables that are both made from one": (
+        "batches = DataLoader(TensorDataset(X, X * 3), 9)\n"
+        "def distort(x, y):\n    return (x * 2).sin().cos(), x[:, :3]",
+        "for x, y in batches:\n    x, y = distort(x, y)\n    update(F.mse_loss(net(x), y))",
+    ),
+    "a batch that requires a gradient": (
+        LIST + "batches = [(x.numpy(), y) for x, y in batches]\n"
+        "batches = [(torch.from_numpy(x).requires_grad_(), y) for x, y in batches]",
+        """
+        for x, y in batches:
+            (slope,) = torch.autograd.grad(F.cross_entropy(net(x), y), x)
+            update(F.cross_entropy(net(x.detach() + 0.1 * slope.sign()), y))
+        """,
+    ),
+    "an index into the pieces of a tensor": (
+        "xs, ys = X.split(8), Y.split(8)",
+        "for i in range(4):\n    update(F.cross_entropy(net(xs[i]), ys[i]))",
+        SLICES,
+    ),
+    "an average that is gone with its function": (
+        """
+def train():
+    mean = torch.zeros(300, 300)
+    for x, y in batches:
+        mean = 0.9 * mean + x.mean()
+        update(F.cross_entropy(net(x), y))
+""",
+        "train()",
+    ),
     "dicts": (
         "batches = DataLoader([{'a': x, 'id': 'text', 'b': y} for x, y in zip(X, Y)], 8)",
         """

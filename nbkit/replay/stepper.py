@@ -173,9 +173,8 @@ class Stepper:
         ]
         advice = _advice(fields if self.step.by_order else self._fields)
         if not self.step.by_order and any(field.path is None for field in fields):
-            advice = (
-                f"Python made that anew in each pass, which a replay cannot: make it with torch.\n{advice}"
-            )
+            cause = "Python made or chose that in each pass, which a replay cannot. Draw it with torch, or give it."
+            advice = f"{cause}\n{advice}"
         elif isinstance(batch, (torch.Tensor, np.ndarray)) and len(self._fields) > self.size:
             advice = "`fit` takes many batches, such as a `DataLoader`. For one, write `fit([(x, y)])`."
         elif type(batch) is int:
@@ -221,12 +220,10 @@ def _as_step(program: Program) -> LoopStep:
 
 
 def _advice(fields: Sequence[Field]) -> str:
-    keys = dict.fromkeys(f"{field.value.name!r}: ..." for field in fields if field.value.name)
-    return (
-        f"Give each batch as a dict: `{{{', '.join(keys)}}}`."
-        if keys
-        else "Name it with `nbkit.feed`, and record again."
-    )
+    if not all(field.value.name for field in fields):
+        return "To give it, assign it to a variable in the loop, and record again."
+    keys = dict.fromkeys(f"{field.value.name!r}: ..." for field in fields)
+    return f"Give each batch as a dict: `{{{', '.join(keys)}}}`."
 
 
 def _check_same(first: _Place, second: _Place, batch: object) -> None:

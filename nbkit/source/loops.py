@@ -100,3 +100,28 @@ def reassigned(block: ast.AST, target: ast.expr) -> frozenset[str]:
     own = {node: node.id for node in ast.walk(target) if isinstance(node, ast.Name)}
     names = (node for node in ast.walk(block) if isinstance(node, ast.Name) and node not in own)
     return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store)).intersection(own.values())
+
+
+def replaced(block: ast.AST, target: ast.expr) -> frozenset[str]:
+    """Those that are given something which is not made from what they held, unlike `x` in `x = x / 255`.
+
+    >>> loop = ast.parse("for x, y in batches: x, y = x + noise, x").body[0]
+    >>> replaced(loop, loop.target)
+    frozenset({'y'})
+    """
+    found: set[str] = set()
+    for node in (node for node in ast.walk(block) if isinstance(node, ast.Assign)):
+        for left in node.targets:
+            pairs = [(left, node.value)]
+            if isinstance(left, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                pairs = list(zip(left.elts, node.value.elts))
+            elif target is not target_of(block) and ast.dump(left) == ast.dump(target):
+                # `x, y = next(batches)` is often there twice, to start the loader again.
+                continue
+            for stored, value in pairs:
+                found |= _names(stored, ast.Store) - _names(value, ast.Load)
+    return frozenset(found & _names(target, ast.Store))
+
+
+def _names(syntax: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in ast.walk(syntax) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}

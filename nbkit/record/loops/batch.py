@@ -170,7 +170,7 @@ class Batches:
         def is_given(value: Value) -> bool:
             if value in self._made or self._is_state(value):
                 return False
-            return certain or (self.comparison.varies(value) and value not in self.comparison.handed_on)
+            return certain or (self._differs(value) and value not in self.comparison.handed_on)
 
         items = [(item, self._values[item.tracked]) for item in batch.items if item.tracked in self._values]
         taken = {value for _, value in items if is_given(value)}
@@ -182,16 +182,19 @@ class Batches:
             for item, value in items
             if value in self._made and item.variable in batch.reassigned
         }
+        given = {item: list(filter(is_given, dict.fromkeys(values))) for item, values in origins.items()}
         for item in sorted(origins, key=lambda item: len(origins[item])):
-            found = [
-                value for value in dict.fromkeys(origins[item]) if is_given(value) and value not in taken
-            ]
+            found = [value for value in given[item] if value not in taken]
             if len(found) > 1:
                 carried = self.comparison.handed_on
                 found = [v for v in found if v not in carried and self.comparison.varies(v)] or [
                     v for v in found if v.name == item.variable
                 ]
-            if len(found) == 1:
+            # After `x, y = distort(x, y)` both may come from `x`, and then only its name can tell which it was.
+            rivals = [
+                other for other in origins if other.variable != item.variable and given[other] == given[item]
+            ]
+            if len(found) == 1 and (not rivals or len(given[item]) > 1 or found[0].name == item.variable):
                 taken.add(found[0])
                 yield item, found[0]
 

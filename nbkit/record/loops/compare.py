@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from nbkit.graph.node import Built, Node, Value
+from nbkit.graph.ops import Family, is_a
 from nbkit.graph.structure import leaves
+from nbkit.observe.finite import has_elements
 from nbkit.record.loops.passes import Steps, Stretch
 
 Number = int | float | complex | range | np.ndarray
@@ -61,7 +63,17 @@ class Comparison:
     def varies(self, value: Value) -> bool:
         """Whether other steps had another tensor in the place of this one from outside."""
         others = (self.counterparts(other).get(value, value) for other in self.others)
-        return any(other.memory != value.memory and not _same_constant(value, other) for other in others)
+        return any(other is not value and not self._is_same(value, other) for other in others)
+
+    def _is_same(self, value: Value, other: Value) -> bool:
+        if value.memory != other.memory:
+            return _same_constant(value, other)
+        # The pieces of `data.split(8)` share one memory.
+        ours, theirs = value.tracked.ref(), other.tracked.ref()
+        if all(type(tensor) is torch.Tensor and has_elements(tensor) for tensor in (ours, theirs)):
+            return bool(ours.is_set_to(theirs))
+        maker = self.step.training.program.producer.get(value)
+        return maker is None or not (is_a(maker, Family.INDEX) or len(maker.outputs) > 1)
 
     @cached_property
     def handed_on(self) -> dict[Value, Value]:

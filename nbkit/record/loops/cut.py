@@ -46,7 +46,9 @@ def step_of(
     """Step `number` of the latest training loop in the recording, or in some of its cells."""
     training = Training(recording.program(cells, repeated=True))
     steps = next(filter(_trains, latest_loops(training, recording.handed)), None)
-    if steps is not None and (passing := _made_in_each_pass(training, steps)):
+    if steps is not None and (
+        passing := _made_in_each_pass(training, steps) | _leaves_in_batches(recording, steps)
+    ):
         training = Training(recording.program(cells, repeated=True, passing=passing))
         steps = next(filter(_trains, latest_loops(training, recording.handed)), None)
     if steps is not None:
@@ -96,6 +98,22 @@ def _made_in_each_pass(training: Training, steps: Steps) -> set[int]:
                 "Make them before the loop, or update by hand."
             )
     return passing
+
+
+def _leaves_in_batches(recording: Recording, steps: Steps) -> set[int]:
+    """A batch that requires a gradient, for an adversarial attack say, looks like a weight and is none."""
+    training = steps.rest.training
+    batches = (batch for step in steps.held for node in step.backward for batch in recording.handed.of(node))
+    given = {
+        item.tracked
+        for batch in batches
+        if batch.source is steps.loop.syntax or isinstance(batch.source, int)
+        for item in batch.items
+    }
+    found = {
+        v.memory for v in training.program.producer if v.tracked in given and v.live and v.live.role == "leaf"
+    }
+    return found.difference(*(node.writes for node in training.nodes if found and training.updates(node)))
 
 
 def _chosen(steps: Steps, number: int) -> Stretch:
@@ -156,7 +174,9 @@ class _Cut:
             asked = {name: value for name, value in found.names.items() if value in targets}
         given = self.batches.given
         selection = Selection(self.comparison, self.nodes, given)
-        selection.grow([*targets, *(read.inputs[0] for reads in self.scaled.values() for read in reads)])
+        outside = Outside(self.recording, self.comparison)
+        flags = [read.inputs[0] for reads in self.scaled.values() for read in reads]
+        selection.grow([*targets, *flags], outside.is_left)
         kept = selection.with_draws()
         made = {value for node in kept for value in node.outputs}
         used = [*(value for node in kept for value in node.inputs), *selection.carried.values(), *targets]
@@ -169,7 +189,6 @@ class _Cut:
         general = numbers.generalised()
         general |= {node: [skipping(node, reads)] for node, reads in self.scaled.items()}
 
-        outside = Outside(self.recording, self.comparison)
         first, last = outside.carrying(selection.carried)
         sources = outside.sources(inputs, batch)
         nodes = [*first, *(new for node in kept for new in general.get(node, [node])), *last]

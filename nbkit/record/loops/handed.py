@@ -77,9 +77,13 @@ class Handed:
                 break
             if targets := _targets(spot):
                 variables = naming.locals_of(frame)
-                for source, target, reassigned in targets:
+                for source, target, reassigned, replaced in targets:
                     filled = _filled(target, variables, frame.f_globals)
-                    if filled is not None and type(filled) is not int and (items := _items(filled, known)):
+                    if (
+                        filled is not None
+                        and type(filled) is not int
+                        and (items := _items(filled, replaced, known))
+                    ):
                         batches.append(Batch(source, items, reassigned))
             frame = frame.f_back
         if batches and (key := _key(node)) is not None:
@@ -105,15 +109,15 @@ def _key(node: Node) -> Tracked | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _targets(spot: Spot) -> list[tuple[ast.AST, ast.expr, frozenset[str]]]:
-    found: list[tuple[ast.AST, ast.expr, frozenset[str]]] = []
+def _targets(spot: Spot) -> list[tuple[ast.AST, ast.expr, frozenset[str], frozenset[str]]]:
+    """Each source of a batch with its variables, those that are assigned again, and those that lose their item."""
     around = loops.loops_of(spot)
-    for loop in around:
-        if (target := loops.target_of(loop)) is not None:
-            found.append((loop, target, loops.reassigned(loop, target)))
-    for loop in around[-1:]:
-        found += [(target, target, loops.reassigned(loop, target)) for target in loops.unpackings(loop)]
-    return found
+    found = [(loop, loop, target) for loop in around if (target := loops.target_of(loop)) is not None]
+    found += [(loop, target, target) for loop in around[-1:] for target in loops.unpackings(loop)]
+    return [
+        (source, target, loops.reassigned(loop, target), loops.replaced(loop, target))
+        for loop, source, target in found
+    ]
 
 
 def _filled(target: ast.expr, variables: Mapping[str, object], outer: Mapping[str, object]) -> object:
@@ -135,10 +139,13 @@ def _filled(target: ast.expr, variables: Mapping[str, object], outer: Mapping[st
     return item if type(item) is int else _Held(target.id, uncounted(item))
 
 
-def _items(batch: object, known: Callable[[object], Value | None]) -> tuple[Item, ...]:
+def _items(
+    batch: object, replaced: frozenset[str], known: Callable[[object], Value | None]
+) -> tuple[Item, ...]:
     return tuple(
         Item(path, value.tracked if (value := known(item)) else None, variable, direct)
         for path, item, variable, direct in _walk(uncounted(batch))
+        if variable not in replaced
     )
 
 

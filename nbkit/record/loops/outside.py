@@ -53,6 +53,10 @@ class Outside:
         end.writes = tuple(state.memory for state in states)
         return first, [end]
 
+    def is_left(self, value: Value) -> bool:
+        """Whether what the loop last had in this value's place is still there to carry on from."""
+        return self._left_by_loop(value) is not None
+
     def _left_by_loop(self, value: Value) -> torch.Tensor | None:
         latest = self.comparison.latest(value)
         held = self.recording.carried

@@ -156,7 +156,7 @@ class Stretch:
                 return origins.get(value)
             if overwrites(user, value):
                 return tuple(value.shape)
-            return value.memory if value.live.role == "parameter" and value.memory in state else None
+            return value.memory if value.requires_grad and value.memory in state else None
 
         found: dict[Hashable, Node] = {}
         for node in dependencies(self.body, roots=roots, state=state):

@@ -67,7 +67,7 @@ class Selection:
         # For each value that the kept nodes have from the pass before, what they hand to the next.
         self.carried: dict[Value, Value] = {}
 
-    def grow(self, targets: Sequence[Value]) -> None:
+    def grow(self, targets: Sequence[Value], is_left: Callable[[Value], bool]) -> None:
         body = [node for node in self.nodes if node in self._body and not node.error]
         roots = {node for node in body if self._trains(node)}
         regular = [node for node in body if self.comparison.is_regular(node)]
@@ -77,7 +77,11 @@ class Selection:
         self._calls = {node.scope.outermost for node in self.kept if node.scope}
         self._settle(roots, targets, partial(self._effects_on, regular))
         core = set(self.kept)
-        averages = [new for old, new in self._handed_on.items() if self._is_average(new, old.memory, core)]
+        averages = [
+            new
+            for old, new in self._handed_on.items()
+            if self._is_average(new, old.memory, core) and is_left(new)
+        ]
         for node in regular:
             written = self._lasting.intersection(node.writes)
             if written and node not in core and self._is_average(node, min(written), core):
@@ -121,7 +125,10 @@ class Selection:
 
     def _effects_on(self, nodes: Sequence[Node]) -> set[Node]:
         """The writes that the kept nodes see when they run again, and those of the modules that they call."""
-        used = {value for node in self.kept for value in (*node.inputs, *node.outputs)}
+        readers = (
+            node for node in self.kept if node.guard is None or node.guard.what not in ("size", "layout")
+        )
+        used = {value for node in readers for value in (*node.inputs, *node.outputs)}
         read = {value.memory for value in used} & self._lasting
         slots = {(id(v.live.slot[0]), v.live.slot[1]) for v in used if v.live and v.live.slot}
         found = set()
