@@ -127,6 +127,17 @@ def test_a_replay_with_fewer_samples_asks_for_the_targets_too(nb):
     nb("%replay loss x=x[:3] y=y[:3]")
 
 
+def test_feeding_data_that_only_trained_the_weights_points_to_the_step(nb):
+    nb("x = torch.randn(8, 2); line = nn.Linear(2, 1); opt = torch.optim.SGD(line.parameters(), lr=0.1)")
+    nb("for _ in range(3): opt.zero_grad(); line(x).square().mean().backward(); opt.step()")
+    nb("guess = line(torch.ones(2))")
+    refusal = str(nb.run("%replay guess x=torch.ones(8,2)").error_in_exec)
+    assert "only initialises" not in refusal and "feed that to the step: `%replay --step --update`" in refusal
+    before = nb["line"].weight.clone()
+    nb("%replay --step --update x=torch.ones(8,2)")
+    assert not torch.equal(nb["line"].weight, before)
+
+
 def test_a_scaler_that_must_skip_every_step_is_reported(nb):
     nb("w = torch.zeros(1, requires_grad=True); opt = torch.optim.SGD([w], lr=0.1)")
     nb(

@@ -20,6 +20,10 @@ Address = str | Node
 SNAPSHOT = "snapshot"
 _LISTED = 12
 _Item = TypeVar("_Item")
+_PRUNED = (
+    "It takes the weights as they are now, so data that only trained them is not in it. "
+    "To train on other data, feed that to the step: `%replay --step --update`."
+)
 
 
 class Located(NamedTuple):
@@ -42,7 +46,10 @@ class Addresses:
         silent: Container[Node],
         names: Mapping[str, Value],
         startup: Container[str],
+        pruned: bool = False,
     ) -> None:
+        """`pruned` is for a graph that reads state, and may have left out the training of it."""
+        self._pruned = pruned
         self.index, self._names, self._startup = Index(nodes, silent), names, startup
 
     def locate(self, address: Address, gradients: bool = True) -> Located:
@@ -268,7 +275,8 @@ class Addresses:
         known = nearby if stem else known + [key for key in inner if "." not in key]
         close += difflib.get_close_matches(address, known) or difflib.get_close_matches(address, inner)
         listed = some(f"`{other}`" for other in close + known) or "no names; its listing has the labels"
-        raise Unknown(f"There is no value named `{address}` in this graph. It has {listed}.")
+        hint = f"\n{_PRUNED}" if self._pruned and not close else ""
+        raise Unknown(f"There is no value named `{address}` in this graph. It has {listed}.{hint}")
 
     def _rank(self, value: Value) -> int:
         return (

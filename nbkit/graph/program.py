@@ -70,7 +70,13 @@ class Program:
 
     @cached_property
     def addresses(self) -> Addresses:
-        return Addresses(self.nodes, self.silent, self.names, self.startup.names if self.startup else ())
+        # Data that was drawn before the weights is in the startup too, but only to move the random stream.
+        made = {value for node in self.startup.shown for value in node.outputs} if self.startup else set()
+        initial = (
+            [name for name, value in self.startup.names.items() if value in made] if self.startup else []
+        )
+        pruned = bool(self.targets and self.state) and all(n.kind is not Kind.BACKWARD for n in self.nodes)
+        return Addresses(self.nodes, self.silent, self.names, initial, pruned)
 
     def own(self, value: Value) -> Value:
         """This program's copy of a value that another program, or the recording, has under another name."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from nbkit.explain.clues import cast_clue
 from nbkit.explain.explanation import Cause, Clue, Explanation, mistake
@@ -68,7 +69,11 @@ def too_small(training: Training) -> Explanation | None:
     if not slope > 1e-3 or any(signs.update and not signs.weight for signs in moves):
         return None
     cause = _rounded_away(training, slope) if not training.has_learned else None
-    if cause is None and ratio < limit:
+    # That scheduler lowers the rate because the loss has stopped falling, and not the other way round.
+    reacts = (
+        n for n in training.history.program.nodes if n.args and isinstance(n.args[0], ReduceLROnPlateau)
+    )
+    if cause is None and ratio < limit and not any(reacts):
         cause = _rate_has_fallen(training, update)
         if cause is None and not training.has_learned:
             low_rate = Cause(rate_clues(training.history, update), raise_the_rate(training, ratio))
