@@ -4,16 +4,18 @@ Each measurement runs in a process of its own, on one thread. The output is Mark
 """
 
 import argparse
+import contextlib
 import gc
-import json
+import io
+import multiprocessing
 import os
 import platform
 import statistics
-import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -92,8 +94,8 @@ def graph_mode_speed(name: str) -> list[float]:
         return [over_eager * seconds(lambda: model(x), 20) / nodes * 1e6, over_eager]
 
 
-def memory_growth() -> list[float]:
-    """Megabytes gained after each quarter of 20,000 recorded training steps, each on a new batch."""
+def long_training() -> list[float]:
+    """Megabytes gained after each half of 20,000 recorded training steps, each on a new batch."""
     import nbkit
 
     step, x, y = workloads.adam_step()
@@ -102,9 +104,18 @@ def memory_growth() -> list[float]:
     with nbkit.mode("immediate"):
         for index in range(1, 20_001):
             step(torch.randn_like(x), y)
-            if index % 5_000 == 0:
+            if index % 10_000 == 0:
                 grown.append(_resident() - start)
     return grown
+
+
+def memory_gained(source: str) -> float:
+    """Megabytes gained through one recorded cell."""
+    run = _notebook()
+    run("x = torch.ones(1000, 1000); array = x.numpy().copy(); w = torch.ones(1000, requires_grad=True)")
+    start = _resident()
+    run(source)
+    return _resident() - start
 
 
 def _resident() -> float:
@@ -112,28 +123,66 @@ def _resident() -> float:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def scaling(nodes: int) -> list[float]:
-    """Microseconds per node to record, prune, generate and fold; then milliseconds for one more cell."""
+def _notebook() -> Callable[..., Any]:
+    """A function that runs a cell in immediate mode, and shows none of its output."""
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
+    shell.user_ns.update(workloads=workloads)
+
+    def run(source: str) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            shell.run_cell(source, store_history=True).raise_error()
+
+    run("%load_ext nbkit\nimport torch, nbkit\n%immediate_on --i-know")
+    return run
+
+
+def scaling(nodes: int) -> list[float]:
+    """Microseconds per node to record, prune, generate and fold; then milliseconds for small requests."""
     import nbkit
 
-    shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}))
-    shell.user_ns.update(model=workloads.Chain(nodes // 3), x=torch.randn(8, 8))
-    shell.run_cell("%load_ext nbkit\n%immediate_on --i-know")
+    run = _notebook()
+    run(f"model, x = workloads.Chain({nodes // 3}), torch.randn(8, 8)")
     nbkit.trace(torch.sin, torch.ones(1)).to_dot()
     gc.collect()
     graphs = []
     stages = [
-        lambda: shell.run_cell("y = model(x)").raise_error(),
+        lambda: run("y = model(x)"),
         lambda: graphs.append(nbkit.get_graph("y")),
         lambda: graphs[0].run(fetch="y"),
         lambda: graphs[0].to_dot(),
     ]
     per_node = [seconds(stage) / nodes * 1e6 for stage in stages]
-    cells = [seconds(lambda n=n: shell.run_cell(f"z = x + {n}")) for n in range(21)]
-    return [*per_node, statistics.median(cells) * 1e3]
+    cells = [seconds(lambda n=n: run(f"z = torch.ones(2) + {n}")) for n in range(21)]
+    replays = [seconds(lambda: run("%replay z")) for _ in range(5)]
+    return [*per_node, statistics.median(cells) * 1e3, statistics.median(replays) * 1e3]
+
+
+def long_cell(lines: int) -> float:
+    run = _notebook()
+    run("x = torch.ones(2) * 1")
+    return seconds(lambda: run("\n".join(f"y = x * {n}" for n in range(lines)))) / lines * 1e3
+
+
+def logged_cells(cells: int) -> float:
+    import nbkit
+
+    run = _notebook()
+    run("x = torch.ones(4)\nprint(x.sum().item())\nnbkit.get_graph()")
+    for n in range(cells):
+        run(f"loss = (x * {n}).sum()\nnumber = loss.item()\nprint(number)")
+    return seconds(nbkit.get_graph) / cells * 1e3
+
+
+def graph_mode_reads(reads: int) -> float:
+    run = _notebook()
+    source = (
+        "slots, total = torch.randint(5, ({0},)), torch.zeros(5)\nfor j in range({0}): total[slots[j]] += 1"
+    )
+    run(f"%immediate_off\n{source.format(3)}")
+    return seconds(lambda: run(source.format(reads))) / reads * 1e3
 
 
 def load_time() -> float:
@@ -146,13 +195,18 @@ def load_time() -> float:
 
 
 def measure(function: Callable[..., Any], *args: Any) -> Any:
-    """Run one of the functions above in a new process. None if it fails, as some peers do."""
-    command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *args])]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        print(f"{function.__name__}{args} failed: {done.stderr.strip().splitlines()[-1:]}", file=sys.stderr)
-        return None
-    return json.loads(done.stdout.splitlines()[-1])
+    """Run one of the functions above in a copy of this process, which has loaded torch and not nbkit."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *args).result()
+
+
+def measure_peer(name: str, peer: str) -> list[float | None]:
+    """Some peers fail on some workloads."""
+    try:
+        return measure(peer_speed, name, peer)
+    except Exception as error:
+        print(f"{peer} failed on {name}: {error!r:.200}", file=sys.stderr)
+        return [None, None]
 
 
 def table(headings: list[str], rows: list[list[Any]]) -> None:
@@ -178,10 +232,7 @@ def speed() -> None:
 
 def peers() -> None:
     present = [peer for peer in PEERS if find_spec(peer.partition(".")[0])]
-    results = {
-        name: [measure(peer_speed, name, peer) or [None, None] for peer in present]
-        for name in workloads.WORKLOADS
-    }
+    results = {name: [measure_peer(name, peer) for peer in present] for name in workloads.WORKLOADS}
     table(
         ["One capture, over eager", *present], [[name, *(r[0] for r in row)] for name, row in results.items()]
     )
@@ -192,38 +243,51 @@ def peers() -> None:
 
 
 def compiled() -> None:
-    rows = [[name, measure(compiled_speed, name)] for name in list(workloads.WORKLOADS)[:3]]
+    rows = [[name, measure(compiled_speed, name)] for name in ("chain", "mlp")]
     table(["`Graph.compile()`", "over `torch.compile`"], rows)
 
 
+def memory() -> None:
+    rows = [[name, measure(memory_gained, source)] for name, source in workloads.MEMORY.items()]
+    half, whole = measure(long_training)
+    table(["Recorded", "MB gained"], [*rows, ["10,000 Adam steps", half], ["20,000 Adam steps", whole]])
+
+
 def size() -> None:
-    table(["Steps", "5,000", "10,000", "15,000", "20,000"], [["MB gained", *measure(memory_growth)]])
-    headings = ["Nodes", "record, µs", "prune, µs", "generate and run, µs", "fold, µs", "a further cell, ms"]
-    table(headings, [[f"{nodes:,}", *measure(scaling, nodes)] for nodes in (5_000, 50_000)])
+    headings = ["Nodes", "record, µs", "prune, µs", "generate and run, µs", "fold, µs"]
+    rows = [[f"{nodes:,}", *measure(scaling, nodes)] for nodes in (5_000, 50_000)]
+    table([*headings, "a further cell, ms", "`%replay` of it, ms"], rows)
+    jobs = {
+        "Recording one cell, per line": long_cell,
+        "`get_graph()`, per cell that logs a number": logged_cells,
+        "Graph mode, per value read": graph_mode_reads,
+    }
+    table(
+        ["Milliseconds", "of 50", "of 400"], [[n, measure(f, 50), measure(f, 400)] for n, f in jobs.items()]
+    )
     table(
         ["After `import torch`", "seconds"],
         [["`%load_ext nbkit`", statistics.median(measure(load_time) for _ in range(3))]],
     )
 
 
-PARTS = {part.__name__: part for part in (speed, size, compiled, peers)}
+PARTS = {part.__name__: part for part in (speed, memory, size, compiled, peers)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        name, *arguments = json.loads(args.child)
-        torch.set_num_threads(1)
-        warnings.simplefilter("ignore")
-        print(json.dumps(globals()[name](*arguments)))
-        return
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"no part named {unknown.pop()}")
-    print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n")
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    print(
+        f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n", flush=True
+    )
     for name in args.parts or PARTS:
+        if name in ("speed", "peers"):
+            workloads.load_libraries()
         PARTS[name]()
 
 

@@ -35,6 +35,14 @@ class Logits(nn.Module):
         return self.gpt2(ids).logits
 
 
+def load_libraries() -> None:
+    """Once, so that no measurement has to."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    Logits(n_embd=4, n_head=1, n_layer=1, vocab_size=2)
+
+
 def chain() -> Workload:
     return Chain().eval(), torch.randn(8, 8)
 
@@ -102,3 +110,19 @@ def step_by_hand() -> Training:
 
 
 TRAININGS: dict[str, Callable[[], Training]] = {"Adam step": adam_step, "step by hand": step_by_hand}
+
+# Cells that have `x` and `array` of 4 MB, and a vector `w` that requires grad.
+MEMORY = {
+    "1,500 passes over 4 MB tensors": "for _ in range(1500):\n    h = (x * 2).relu(); total = h.sum()",
+    "100 passes with a 4 MB array and a hook": (
+        "def hooked():\n"
+        "    h = x * w; mask = h.detach() + array\n"
+        "    h.register_hook(lambda gradient: gradient * mask); h.sum().backward()\n"
+        "for _ in range(100): hooked()"
+    ),
+    "Six 100 MB models, each dropped": (
+        "for _ in range(6):\n"
+        "    net = torch.nn.Linear(5000, 5000); net(torch.ones(1, 5000)).sum().backward()\n"
+        "del net"
+    ),
+}
