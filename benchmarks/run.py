@@ -12,7 +12,6 @@ import os
 import platform
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -95,16 +94,16 @@ def graph_mode_speed(name: str) -> list[float]:
 
 
 def long_training() -> list[float]:
-    """Megabytes gained after each half of 20,000 recorded training steps, each on a new batch."""
+    """Megabytes gained after 10,000 and 15,000 recorded training steps, each on a new batch."""
     import nbkit
 
     step, x, y = workloads.adam_step()
     step(x, y)
     start, grown = _resident(), []
     with nbkit.mode("immediate"):
-        for index in range(1, 20_001):
+        for index in range(1, 15_001):
             step(torch.randn_like(x), y)
-            if index % 10_000 == 0:
+            if index in (10_000, 15_000):
                 grown.append(_resident() - start)
     return grown
 
@@ -189,9 +188,7 @@ def load_time() -> float:
     from IPython.core.interactiveshell import InteractiveShell
 
     shell = InteractiveShell.instance()
-    start = time.perf_counter()
-    shell.run_cell("%load_ext nbkit").raise_error()
-    return time.perf_counter() - start
+    return seconds(lambda: shell.run_cell("%load_ext nbkit").raise_error())
 
 
 def measure(function: Callable[..., Any], *args: Any) -> Any:
@@ -249,8 +246,8 @@ def compiled() -> None:
 
 def memory() -> None:
     rows = [[name, measure(memory_gained, source)] for name, source in workloads.MEMORY.items()]
-    half, whole = measure(long_training)
-    table(["Recorded", "MB gained"], [*rows, ["10,000 Adam steps", half], ["20,000 Adam steps", whole]])
+    first, whole = measure(long_training)
+    table(["Recorded", "MB gained"], [*rows, ["10,000 Adam steps", first], ["15,000 Adam steps", whole]])
 
 
 def size() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import random
 import sys
 import threading
@@ -95,6 +96,27 @@ def interrupt_at(count):
         sys.settrace(outer)
 
 
+@contextlib.contextmanager
+def interrupt_after(count):
+    """Raise KeyboardInterrupt where Python can: as a function begins, or a compiled one returns."""
+    events = []
+
+    def profile(frame, event, arg):
+        # Closing a generator counts as a call, in which an exception would be ignored.
+        begins = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if (begins or event == "c_return") and frame.f_globals.get("__name__", "").startswith("nbkit."):
+            events.append(event)
+            if len(events) == count:
+                raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield events
+    finally:
+        sys.setprofile(None)
+
+
 @pytest.mark.parametrize("to", ["off", "immediate", "graph"])
 def test_an_interrupted_switch_of_modes_happens_whole_or_not_at_all(mode, to, before):
     start = "off" if mode == to else mode
@@ -110,6 +132,36 @@ def test_an_interrupted_switch_of_modes_happens_whole_or_not_at_all(mode, to, be
         assert (torch._C._len_torch_function_stack(), nn.Module.__call__ is not plain_call) == (on, on)
     nbkit.set_mode("off")
     assert not changes_since(before)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_loop_that_catches_an_interrupt_goes_on_being_recorded(by_hand):
+    net = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(3, 1))
+    optimizer, data = torch.optim.SGD(net.parameters()), torch.randn(1, 4, 3)
+
+    def train():
+        for x in torch.utils.data.DataLoader(data):
+            optimizer.zero_grad()
+            (net(x).sum() / x.shape[1]).backward()
+            for p in net.parameters() if by_hand else ():
+                p.data -= 0.01 * p.grad
+            optimizer.step()
+
+    with warnings.catch_warnings(action="error"), nbkit.mode("immediate"):
+        for _ in range(3):
+            with interrupt_after(None) as events:
+                train()
+        for count in random.Random(0).sample(range(1, len(events)), 100):
+            with interrupt_after(count):
+                train()
+            assert torch._C._len_torch_function_stack() == 1 and torch._C._is_torch_function_mode_enabled(), (
+                count
+            )
+        train()
+        y = net[0](data)
+    graph = nbkit.get_graph("y")
+    assert graph.nodes[-1].scope.parent is None
+    assert_close(graph.run(fetch="y"), y)
 
 
 def test_another_librarys_patch_outlives_the_cell_and_can_be_removed_later(nb, before):

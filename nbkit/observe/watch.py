@@ -37,20 +37,20 @@ _CHURN = 32 << 20
 Alike = defaultdict[torch.Size, list[torch.Tensor]]
 
 
-class unseen:
+def unseen() -> contextlib.AbstractContextManager[object]:
     """For a block of our own tensor work, which neither a mode nor the profiler is to see."""
+    # Torch's own is compiled, so no interrupt can leave it half entered.
+    return _unprofiled() if compat.is_profiling() else compat.without_overrides()
 
-    def __enter__(self) -> None:
-        self._overrides = compat.without_overrides()
-        self._overrides.__enter__()
-        self._profiling = compat.is_profiling()
-        if self._profiling:
+
+@contextlib.contextmanager
+def _unprofiled() -> Iterator[None]:
+    with compat.without_overrides():
+        try:
             compat.let_profiler_see(False)
-
-    def __exit__(self, *error: object) -> None:
-        if self._profiling:
+            yield
+        finally:
             compat.let_profiler_see(True)
-        self._overrides.__exit__(*error)
 
 
 class Watch:

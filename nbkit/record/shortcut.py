@@ -195,7 +195,7 @@ class Shortcut(Immediate):
                 usual = False
         if not usual:
             return self.record(node, self._operands(items), result, place)
-        value = node.result = table[id(result)] = _new(Value)
+        value = node.result = _new(Value)
         value.shape, value.dtype, value.device, value.requires_grad = shape, dtype, _CPU, tracked
         slot = value.tracked = _new(Tracked)
         slot.held = slot.weak = slot.kept = slot.examples = None
@@ -210,6 +210,8 @@ class Shortcut(Immediate):
             if place.target_is_top:
                 self.tracker.names[name] = value
         recording.nodes.append(node)
+        # Only now that it is whole and has its node: an interrupt can come after any call.
+        table[id(result)] = value
         if tracked:
             slot.weak, slot.sequence = ref(result), next_sequence()
             if watch.trainings.due:

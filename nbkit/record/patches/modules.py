@@ -73,10 +73,10 @@ def _calling(original: Any, patches: Patches) -> Any:
         except KeyError:
             training, plain = module.training, False
         own = Scope(info, scope, place, training)
-        stack.base, stack.scope, stack.module_call = place, own, code
         # Two frames fewer to run, and to walk for each op.
         run = module.forward if plain else partial(original, module)
         try:
+            stack.base, stack.scope, stack.module_call = place, own, code
             result = run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
             _blame_layer(recorder, module, error, (args, kwargs), place)

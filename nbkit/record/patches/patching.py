@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nbkit import compat
 from nbkit.record.recorder import active
 
 _ABSENT = object()
@@ -93,6 +94,15 @@ def routed(original: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
         recorder = active()
         if recorder is None or (place := recorder.place()).hidden:
             return original(*args, **kwargs)
-        return handler(recorder, place, original, *args, **kwargs)
+        modes = compat.active_modes()
+        try:
+            return handler(recorder, place, original, *args, **kwargs)
+        except KeyboardInterrupt:
+            # It may have come while the handler was setting the recorder aside, or putting it back.
+            for _ in range(compat.mode_count()):
+                compat.pop_mode()
+            for mode in modes:
+                compat.push_mode(mode)
+            raise
 
     return wrapper

@@ -104,8 +104,9 @@ def _handling(original: Any) -> Any:
         __tracebackhide__ = True
         if not (count := mode_count()) or not isinstance(mode := mode_at(count - 1), Recorder):
             return original(func, relevant, *args, **kwargs)
-        pop_mode()
         try:
+            # Inside, since an interrupt is raised just after a call returns.
+            pop_mode()
             # The stack is walked from the caller of `F.relu`, two frames up.
             return mode.__torch_function__(func, (), args, kwargs, 3)
         finally:
