@@ -152,11 +152,12 @@ def test_no_control_lets_stray_keys_edit_the_notebook(page):
     before = notebook_state(page)
     controls = page.locator(".nbkit-viewer :is(button, input, [tabindex])")
     assert controls.count() > 15
-    for control in controls.all():
+    # As handles, since an arrow moves the slider, and the side panel then has other controls.
+    for control in controls.element_handles():
         control.focus()
         for key in ("x", "d", "d", "a", "b", "m", "1", "z", "j", "Control+Shift+ArrowUp", "Shift+M"):
             page.keyboard.press(key)
-        expect(control).to_be_focused()
+        assert control.evaluate("control => control === document.activeElement")
     # Between the controls too.
     for place in (".nbkit-count", ".nbkit-details h4"):
         page.locator(place).click()

@@ -1,7 +1,8 @@
 """Pictures of programs.
 
-`groups` nests the ops and `tidying` rolls up repeats and drops wrappers, which gives an `outline`. `fitting`
-chooses what is open, which gives a `view`. `labels` and `dot` write that down, and `render` lays it out.
+`choosing` picks the ops, `groups` nests them, and `tidying` rolls up repeats and drops wrappers, which gives an
+`outline`. `fitting` chooses what is open, which gives a `view`. `labels` and `dot` write that down, and
+`render` lays it out.
 """
 
 from nbkit.draw.nearby import neighbourhood

@@ -233,9 +233,12 @@ def _summary(outline: Outline, group: Group, nodes: list[Node]) -> list[tuple[st
     if group.kind == "function" and (step := next(filter(is_optimizer_step, nodes), None)):
         return [("detail", f"steps {type(step.args[0]).__name__}")]
     last = outline.result_of(nodes)
-    is_repeated = group.kind in ("loop", "pass") or group.is_rolled_loop
+    # These return nothing, and what they compute last is a matter of chance.
+    is_stretch = (
+        group.kind in ("loop", "pass") or group.is_rolled_loop or (group.kind == "part" and group.library)
+    )
     tends_weights = group.chore or any(value.memory < 0 or value.is_weight for value in last.outputs)
-    if tends_weights or (is_repeated and last.name is None):
+    if tends_weights or (is_stretch and last.name is None):
         return []
     rows = _result_rows(outline, outline.seen(last), _BRIEF)
     if rows and last.name and len(last.outputs) == 1:
