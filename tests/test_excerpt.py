@@ -60,3 +60,12 @@ def test_it_is_the_same_graph(nb, monkeypatch, line, later, target, short):
     whole = nbkit.Graph(pruned(recording.program(), [target]), recording.trace)
     assert (str(graph), str(graph.startup)) == (str(whole), str(whole.startup))
     assert (from_excerpt(recording, [target], ()) is not None) == short
+
+
+def test_why_says_the_same_of_an_unrelated_value(nb, monkeypatch):
+    for cell in ("%immediate_on", SETUP, LOOP.format(""), "y = a + 1", "%mode off"):
+        nb(cell)
+    whole = str(nbkit.why("y"))
+    monkeypatch.setattr(excerpt, "SHORT", 0)
+    monkeypatch.setattr(workspaces.recording_of(), "history", None)
+    assert str(nbkit.why("y")) == whole

@@ -85,6 +85,15 @@ def run(t):
     return t
 --
 out = run(x)
+## one meter for numbers, and another for tensors
+class Meter:
+    def __init__(self): self.sum = 0
+    def update(self, value, n): self.sum += value * n
+numbers, tensors = Meter(), Meter()
+for i in range(3):
+    out = x * i
+    numbers.update(out.sum().item(), len(x))
+    tensors.update(out.max(), len(x))
 ## a total that a function hands on
 def step(t, total):
     h = t * 2
@@ -453,6 +462,9 @@ out = x * float(open("peak.txt").read())
 ## through a checkpoint
 torch.save({"peak": x.max().item()}, "peak.pt")
 out = x * torch.load("peak.pt")["peak"]
+## through an array's file
+np.save("peaks", x.numpy())
+out = x * torch.from_numpy(np.load("peaks.npy"))
 ## through a cache
 @functools.cache
 def peak(): return x.max().item()

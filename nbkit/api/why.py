@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,10 +12,10 @@ import torch
 from nbkit.api import workspaces
 from nbkit.api.graph import Graph
 from nbkit.api.recall import recall
-from nbkit.api.targets import Target, addressed, holding
+from nbkit.api.targets import Target, addressed, from_excerpt, holding
 from nbkit.explain.report import Report
 from nbkit.graph.errors import Refusal
-from nbkit.graph.node import Node, Value
+from nbkit.graph.node import Kind, Node, Value
 from nbkit.record.outdated import outdated_values
 from nbkit.replay.stepping import step_through
 from nbkit.source.files import notebook
@@ -78,13 +79,30 @@ def _inquiry(also: Collection[Value] = ()) -> Inquiry:
     return Inquiry(recording.history(also), recording.trace, recording.watch.trainings.monitors)
 
 
+def _apart_from_training(name: str, variable: Value) -> Inquiry | None:
+    """For a healthy result that no weight is behind and no op has used, a long loop need not be looked at."""
+    from nbkit.explain.findings.inquiry import Inquiry
+
+    recording = workspaces.recording_of()
+    later = takewhile(lambda node: node.result is not variable, reversed(recording.nodes))
+    if recording.trace.trouble(variable) or any(
+        n.kind is Kind.BACKWARD or variable in n.inputs for n in later
+    ):
+        return None
+    short = from_excerpt(recording, [name], [variable])
+    if short is None or any(value.is_weight for value in short[1].producer):
+        return None
+    return Inquiry(short[1], recording.trace, [])
+
+
 def _about_address(address: str | Node) -> Report:
     from nbkit.explain import answers
 
     recording, incidents = workspaces.recording_of(), workspaces.current()._incidents
     text = address if isinstance(address, str) else ""
     variable = recording.tracker.names.get(text.removesuffix(".grad"))
-    inquiry = _inquiry([variable] if variable else [])
+    apart = _apart_from_training(text, variable) if variable and text.isidentifier() else None
+    inquiry = apart or _inquiry([variable] if variable else [])
 
     def resolve() -> Value:
         value = variable if variable and text.endswith(".grad") else addressed(recording, address).value

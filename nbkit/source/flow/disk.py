@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import pathlib
-from collections.abc import Iterator
-from types import BuiltinFunctionType
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -54,13 +53,13 @@ def read_by(caller: Activation, call: ast.Call) -> Access | None:
     return _access(caller, call, next(iter(call.args), None))
 
 
-def _is_one_of(caller: Activation, call: ast.Call, *functions: object) -> bool:
+def _is_one_of(caller: Activation, call: ast.Call, *functions: Callable[..., object]) -> bool:
     callee = caller.meaning(call.func)
-    if callee is None or not (callee.code or callee.is_a(type, BuiltinFunctionType)):
+    if callee is None:
         return False
     # IPython wraps `open`, and a recorder may be patching another just now.
     meant = inspect.unwrap(callee.get()) if callee.code else callee.get()
-    return any(meant is getattr(function, "__wrapped__", function) for function in functions)
+    return any(meant is function or meant is inspect.unwrap(function) for function in functions)
 
 
 def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:

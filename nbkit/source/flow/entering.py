@@ -349,7 +349,7 @@ def _holds_results(activation: Activation, name: str) -> bool:
 
 
 def _is_result(activation: Activation, source: ast.AST | None) -> bool:
-    if source in activation.ops or isinstance(source, (ast.AugAssign, ast.BinOp)):
+    if source in activation.ops or isinstance(source, (ast.AugAssign, ast.BinOp, ast.Constant)):
         return True
     while isinstance(source, (ast.Starred, ast.Attribute)):
         source = source.value

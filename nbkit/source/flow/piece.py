@@ -162,7 +162,11 @@ class Piece(Expressions):
     def _augment(self, node: ast.AugAssign) -> None:
         old, value = self._value(node.target), self._value(node.value)
         self._use(node, old, value)
-        old.events.append(Aimed(node.target, node))
+        if isinstance(node.target, ast.Name):
+            old.events.append(Aimed(node.target, node))
+        elif isinstance(node.target, ast.Subscript):
+            # What a total holds is no choice of tensor, but its index is.
+            self.read_at[node.target.slice][0].events.append(Aimed(node.target, node))
         self._control.events.append(Chose(node.target, node))
         self._augmented.add(node.target)
         self._change(node.target, change := Point())
