@@ -94,6 +94,13 @@ for i in range(3):
     out = x * i
     numbers.update(out.sum().item(), len(x))
     tensors.update(out.max(), len(x))
+## a step that is mapped over batches
+results = []
+def step(t):
+    results.append(t * 2)
+    return results[-1].sum().item()
+print(sum(map(step, [x, x + 1])))
+out = results[0] + results[1]
 ## a total that a function hands on
 def step(t, total):
     h = t * 2

@@ -111,6 +111,6 @@ class _Middle:
         self.writer = Node(LEFT_OUT, primitives.nothing, (unknown,), {}, None, site)
         self.writer.kind, self.writer.writes = Kind.UPDATE, tuple(written)
         self.stand_ins = [self.maker, self.writer] + [
-            node.with_values(lambda _: unknown).copy(result=None, writes=(), touches=(unknown,))
+            node.with_values(lambda _: unknown).copy(result=None, resets=False, touches=(unknown,))
             for node in samples
         ]

@@ -28,11 +28,11 @@ from nbkit.source.flow.spread import MANY, Spread, through
 class Entering(Spread):
     # Recorded nodes.
 
-    def _used(self, activation: Activation, syntax: ast.AST) -> None:
+    def _used(self, activation: Activation, syntax: ast.AST, but: Activation | None = None) -> None:
         for site in activation.sites_at.get(syntax, ()):
             self.reach.sites[site] = self.reach.sites.get(site) or Trail()
             self.end(self.reach.sites[site])
-        for child in activation.called_at.get(syntax, ()):
+        for child in (child for child in activation.called_at.get(syntax, ()) if child is not but):
             self.go(self._beneath, child)
             if not isinstance(syntax, ast.Call):
                 self.go(self._fed, child)

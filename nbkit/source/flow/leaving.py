@@ -21,6 +21,8 @@ from nbkit.source.flow.points import (
 )
 from nbkit.source.flow.spread import DIRECT, MANY, through
 
+_TAKING_ALL = (sum, list, tuple, max, min, sorted)
+
 
 class Leaving(Entering):
     def _callers(self, activation: Activation) -> Iterator[tuple[Activation, ast.AST, Call | None]]:
@@ -63,7 +65,10 @@ class Leaving(Entering):
             for point in caller.piece.read_at[syntax]:
                 self.to(caller, point, part if exact else WHOLE, DIRECT if exact else MANY)
             if not exact:
-                self.go(self._used, caller, syntax, way=MANY)
+                # `sum(map(step, batches))` hands no step's result to the next.
+                taker = caller.meaning(call.syntax.func) if call else None
+                takes_all = taker is not None and any(taker.get() is known for known in _TAKING_ALL)
+                self.go(self._used, caller, syntax, activation if takes_all else None, way=MANY)
 
     def _yielded(self, function: ast.AST, part: Part) -> None:
         """Wherever its items are taken, they are in the generator that a call made."""
