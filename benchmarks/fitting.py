@@ -1,6 +1,6 @@
 """Times `Graph.fit` against the eager loop that its step came from, and takes a step from a very long loop.
 
-Run with `python benchmarks/fitting.py`, and add `--long` for the loop of 200,000 passes.
+Run with `python benchmarks/fitting.py`, or with `--long` for the loop of 200,000 passes.
 """
 
 import contextlib
@@ -91,9 +91,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {platform.machine()}")
-    for name, (make, shape) in MODELS.items():
-        print(
-            f"{name}: `fit` takes {fit_over_eager(make(), batches_of(shape)):.2f} times as long as the loop"
-        )
     if "--long" in sys.argv:
         long_loop()
+    else:
+        for name, (make, shape) in MODELS.items():
+            print(
+                f"{name}: `fit` takes {fit_over_eager(make(), batches_of(shape)):.2f} times as long as the loop"
+            )
