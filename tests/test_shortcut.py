@@ -83,6 +83,18 @@ def settings(x, w):
     return b, c, torch.ones(2, requires_grad=True) * 2, torch.from_numpy(np.ones(2)) * 2, x.to_sparse() * 2
 
 
+def in_place_layers(x, w):
+    ids = torch.zeros(len(x), dtype=torch.long)
+    h = F.relu(F.embedding(ids, w) + x, inplace=True)
+    means, variances = torch.zeros(len(x)), torch.ones(len(x))
+    for training in (False, True):
+        h = F.batch_norm(h, means, variances, training=training)
+    shared = x * 2
+    shared.numpy()[0] = 0
+    ids += 1
+    return (h + shared).contiguous().contiguous(), x * 3
+
+
 def nans(x, w):
     root = (x - 1).sqrt()
     carried = root.t()[1:] * 2
@@ -142,7 +154,7 @@ FIELDS = {
 
 @pytest.mark.parametrize("size", [6, 140], ids=["small", "large"])
 @pytest.mark.parametrize(
-    "program", [arithmetic, views, reads, writes, update_by_hand, layers, settings, nans]
+    "program", [arithmetic, views, reads, writes, update_by_hand, layers, in_place_layers, settings, nans]
 )
 def test_the_shortcut_records_what_the_full_path_does(program, size, monkeypatch):
     handed_back = []
