@@ -269,6 +269,13 @@ for step in range(4):
     opt.zero_grad(); F.mse_loss(net[0](points), net[1](points).detach()).backward(); opt.step()
     for old, new in zip(net[1].parameters(), net[0].parameters()): old.data.lerp_(new.data, 0.1)
 
+== weights that are frozen and thawed on every pass
+net = nn.Linear(4, 3)
+opt = adam(net)
+for step in range(12):
+    net.requires_grad_(False).requires_grad_(True)
+    opt.zero_grad(); F.cross_entropy(net(points), labels).backward(); opt.step()
+
 == a schedule that is only plotted
 opt = sgd(mlp())
 schedule = torch.optim.lr_scheduler.StepLR(opt, 3)

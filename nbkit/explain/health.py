@@ -172,7 +172,7 @@ def _charts(trainings: Sequence[Training]) -> list[_Chart]:
 
 def _broken_at(turn: Turn | None, line: list[tuple[float, float]]) -> list[tuple[float, float]]:
     """Readings are far apart, and a line from the last healthy one would date the trouble too early."""
-    at = bisect_left(line, turn.step, key=lambda point: point[0]) if turn and turn.sudden else 0
+    at = bisect_left([step for step, _ in line], turn.step) if turn and turn.sudden else 0
     return [*line[:at], (line[at][0], math.nan), *line[at:]] if 0 < at < len(line) else line
 
 

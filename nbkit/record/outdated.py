@@ -77,7 +77,7 @@ def _edited_definitions(recording: Recording) -> dict[tuple[int, int], tuple[str
         body = parsed(notebook.history[cell]).body if cell < len(notebook.history) else []
         return {part.name: part for part in body if isinstance(part, (ast.FunctionDef, ast.ClassDef))}
 
-    found = {}
+    found: dict[tuple[int, int], tuple[str, int]] = {}
     for *earlier, last in recording.cell_numbers.values():
         now = {name: ast.dump(part) for name, part in definitions(last).items()} if earlier else {}
         for cell in earlier if now else ():

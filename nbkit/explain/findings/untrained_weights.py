@@ -184,6 +184,11 @@ def _made_anew(history: History, step: Node, backward: Node) -> Explanation | No
     made = [history.program.producer[weight] for weight in step.touches]
     if step.repeat < _MANY or not made or any(weight.tracked.copied for weight in step.touches):
         return None
+    earlier = next(
+        (node for node in reversed(history.before(step)) if node.site is step.site and is_step(node)), None
+    )
+    if earlier is None or not set(earlier.writes).isdisjoint(step.writes):
+        return None
     # A loop of its own around the step shows that each model is meant to be one experiment.
     if loop_depth(step) > loop_depth(made[0]):
         return None
