@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ class Exposed:
             self._order[value.tracked] = _Seen(first, self._count, tuple(value.shape), value.dtype)
             self._count += 1
 
-    def behind(self, tensor: torch.Tensor, value: Value) -> Earlier | tuple[()]:
+    def behind(self, tensor: torch.Tensor, value: Value) -> Container[Tracked]:
         count = self._held.get(id(tensor), self._count)
         if not count:
             return ()
@@ -60,7 +61,8 @@ class _Seen(NamedTuple):
 Order = weakref.WeakKeyDictionary[Tracked, _Seen]
 
 
-class Earlier(NamedTuple):
+@dataclass(slots=True)
+class Earlier:
     """The values that one new tensor may have been made from. Every batch of a loop has one, so it is no copy.
 
     Those are all that its own cell exposed, and of earlier cells' the ones that it looks like a copy or a batch of.

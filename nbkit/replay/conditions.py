@@ -81,7 +81,8 @@ class _Flags(Observer):
 
     def close(self) -> None:
         while self._found:
-            module, module.training = self._found.pop()
+            module, training = self._found.pop()
+            module.training = training
 
 
 def _seen_by(arguments: object) -> Iterator[tuple[torch.nn.Module, bool]]:
