@@ -10,6 +10,7 @@ import nbkit
 from nbkit.api import workspaces
 from nbkit.graph.node import Node, Value
 from nbkit.graph.structure import replace
+from nbkit.graph.trails import Contents
 from nbkit.record import modes, shortcut
 from nbkit.record.immediate import Immediate
 
@@ -140,6 +141,8 @@ def described(program, size):
         fields = {name: getattr(n, name) for name in {*vars(n), *FIELDS[Node]} - {"inputs", "live", "func"}}
         fields |= {"site": number(n.site), "scope": number(n.scope), "draws": bool(n.draws)}
         fields |= {"writes": [*map(memory, n.writes)], "func": getattr(n.func, "__name__", None)}
+        if n.guard and isinstance(n.guard.expected, Contents):
+            fields["guard"] = repr(n.guard.expected.get())
         return replace(dict(sorted(fields.items())), Value, value)
 
     del results

@@ -7,7 +7,7 @@ Every replay then refuses. The transforms of `torch.func` need no check: the tra
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,3 +110,6 @@ class _Silent:
 
     def error_for(self, failure: Failure) -> Exception:
         return RuntimeError(failure.error)
+
+    def forget(self, nodes: Collection[Node]) -> None:
+        pass

@@ -116,7 +116,7 @@ class Shortcut(Immediate):
                     or (
                         (slot.kept is item or (slot.weak is not None and slot.weak() is item))
                         and slot.version is not None
-                        and slot.version == item._version
+                        and slot.version == item._version  # type: ignore[union-attr]
                     )
                 )
             ):

@@ -29,6 +29,10 @@ class _Patch(NamedTuple):
             setattr(self.owner, self.name, self.original)
         return True
 
+    def lift_or_wait(self) -> None:
+        if not self.lift():
+            _covered.append(self)
+
 
 # The patches that another library has covered. It hands them back when it removes its own.
 _covered: list[_Patch] = []
@@ -51,7 +55,7 @@ class Patches:
 
     def set(self, owner: Any, name: str, replacement: object) -> None:
         patch = _Patch(owner, name, vars(owner).get(name, _ABSENT), replacement)
-        self.callback(lambda: patch.lift() or _covered.append(patch))
+        self.callback(patch.lift_or_wait)
         self._made.append(patch)
         setattr(owner, name, replacement)
 
