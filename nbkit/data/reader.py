@@ -102,7 +102,7 @@ class CachedReader:
         """The cache, and the numbers of the rows in each batch. Data-parallel workers get only those."""
         # Drawn first, so that the order is the same whether or not a build draws numbers too.
         shuffler = self._new_shuffler() if self._shuffle else None
-        cache = self._open()
+        cache = self._open(stacklevel=5)
         return cache, self._rows(cache, shuffler)
 
     def _rows(self, cache: Cache, shuffler: np.random.Generator | None) -> Iterator[np.ndarray]:
