@@ -113,7 +113,7 @@ class CachedReader:
             if not self._loop:
                 return
 
-    def _open(self, overwrite: bool = False) -> Cache:
+    def _open(self, overwrite: bool = False, stacklevel: int = 4) -> Cache:
         """Looks at the path each time, so that a rebuilt or deleted cache is noticed."""
         self._cache = None if overwrite else open_cache(self._path, self._cache)
         if self._cache is None:
@@ -128,7 +128,7 @@ class CachedReader:
                 # Another process may have built it while we waited for the lock.
                 self._cache = (None if overwrite else open_cache(self._path)) or self._build()
         if not self._announced:
-            self._announce(self._cache)
+            self._announce(self._cache, stacklevel)
         return self._cache
 
     def _build(self) -> Cache:
@@ -148,7 +148,7 @@ class CachedReader:
         self._announced = True
         return cache
 
-    def _announce(self, cache: Cache) -> None:
+    def _announce(self, cache: Cache, stacklevel: int) -> None:
         unread = "" if self._source is None else "; the source was not read"
         print(f"Using the {cache.rows:,} samples cached at {self._shown_path}{unread}.")
         length = known_length(self._source)
@@ -156,7 +156,7 @@ class CachedReader:
             warnings.warn(
                 f"The source has {length:,} samples, but the cache at {self._shown_path} has "
                 f"{cache.rows:,}. Call build_cache(overwrite=True) to read the source again.",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
         self._announced = True
 
