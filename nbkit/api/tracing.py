@@ -44,11 +44,11 @@ def record_one_call(fn: Callable[..., Any], inputs: tuple[Any, ...], mode: str) 
         return add_input(recording, name, tensor, None if earlier and earlier.placeholder else free)
 
     def value_of(item: Any) -> Value:
-        values.append(item.value if isinstance(item, Symbol) else recording.tracker.value_of(item, place))
+        values.append(item.value if isinstance(item, Symbol) else recording.tracker.value_of(item, site))
         return values[-1]
 
     with modes.paused():
-        place = recording.stack.place(sys._getframe())
+        site = recording.stack.site(sys._getframe())
         recording.free_sizes.numbers.update(outer.free_sizes.numbers)
         inputs = tuple(_declared(name, item, declare) for name, item in zip(_names(fn), inputs))
         arguments = replace_deep(inputs, torch.Tensor, value_of)

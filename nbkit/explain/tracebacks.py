@@ -7,7 +7,7 @@ from itertools import islice
 from types import TracebackType
 
 from nbkit.graph.origin import Frame
-from nbkit.source.files import Spot, is_ours, spot_of
+from nbkit.source.files import CodeFrame, code_frame_of, is_ours
 
 
 def entries(error: BaseException) -> Iterator[TracebackType]:
@@ -21,7 +21,7 @@ def frame_of(entry: TracebackType) -> Frame:
     # The frame itself has gone on since, through a `finally` say.
     positions = entry.tb_frame.f_code.co_positions()
     position = next(islice(positions, max(entry.tb_lasti, 0) // 2, None))
-    return Spot(entry.tb_frame, spot_of(entry.tb_frame).source, position).frame
+    return CodeFrame(entry.tb_frame, code_frame_of(entry.tb_frame).source, position).frozen
 
 
 def frames_of(error: BaseException) -> list[Frame]:

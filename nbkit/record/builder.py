@@ -17,7 +17,7 @@ from nbkit.graph.structure import leaves, replace
 from nbkit.observe.trace import Failure
 from nbkit.record.recording import Recording
 from nbkit.record.sizes.symbols import Symbol, with_numbers
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 # Each operand of a call, with the real object that it stands for.
 Operands = dict[Value, Any]
@@ -64,7 +64,7 @@ class NodeBuilder:
 
     # What each mode does its own way.
 
-    def compute(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place, **how: Any) -> Any:
+    def compute(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite, **how: Any) -> Any:
         """Record an op and return its result. Each mode takes its own options from `how`."""
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class NodeBuilder:
         """`tensor.grad`, bound to a new value that is the node's result."""
         raise NotImplementedError
 
-    def contents(self, operands: Operands, place: Place) -> Operands:
+    def contents(self, operands: Operands, site: CodeSite) -> Operands:
         """The operands as real tensors and numbers, for Python to read."""
         raise NotImplementedError
 
@@ -91,43 +91,43 @@ class NodeBuilder:
 
     # What they share.
 
-    def value_of(self, tensor: torch.Tensor, place: Place) -> Value:
+    def value_of(self, tensor: torch.Tensor, site: CodeSite) -> Value:
         scope = self.recording.stack.scope
-        return self.tracker.value_of(tensor, place, scope.module if scope else None)
+        return self.tracker.value_of(tensor, site, scope.module if scope else None)
 
-    def begin(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> tuple[Node, Operands]:
+    def begin(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> tuple[Node, Operands]:
         """The node for a call, as yet without its result."""
         operands: Operands = {}
-        template = tuple([a if type(a) in PLAIN else self._template(a, place, operands) for a in args])
+        template = tuple([a if type(a) in PLAIN else self._template(a, site, operands) for a in args])
         options = kwargs and {
-            key: a if type(a) in PLAIN else self._template(a, place, operands) for key, a in kwargs.items()
+            key: a if type(a) in PLAIN else self._template(a, site, operands) for key, a in kwargs.items()
         }
-        node = Node(op.name, func, template, options, None, place)
-        node.ambient, node.scope, node.repeat = ambient(), self.recording.stack.scope, place.count
-        place.count += 1
+        node = Node(op.name, func, template, options, None, site)
+        node.ambient, node.scope, node.repeat = ambient(), self.recording.stack.scope, site.count
+        site.count += 1
         if (op.writes or kwargs) and (written := op.written(template, options)) is not None:
             self.note_writes(node, leaves(written, Value))
         if op.draws and op.draws(args, kwargs):
             node.random = True
-            if seeding := self.recording.generators.before_draw(node, place, self.runs):
+            if seeding := self.recording.generators.before_draw(node, site, self.runs):
                 self.append(seeding)
         if self._met_data:
             self._met_data, self._maybe_bulky = False, node
         if op.name == "_make_dual":
-            self.lose(place, "forward-mode autograd replays only through `torch.func.jvp`")
-        if place.tags:
-            self._note_place(node, place)
+            self.lose(site, "forward-mode autograd replays only through `torch.func.jvp`")
+        if site.tags:
+            self._note_site(node, site)
         return node, operands
 
-    def _template(self, item: Any, place: Place, operands: Operands) -> Any:
+    def _template(self, item: Any, site: CodeSite, operands: Operands) -> Any:
         if isinstance(item, torch.Tensor):
-            value = self.value_of(item, place)
+            value = self.value_of(item, site)
         elif isinstance(item, np.ndarray):
             self._met_data = True
             return item.copy()
         elif not isinstance(item, (Symbol, Standin)):
             self._met_data = self._met_data or isinstance(item, (list, Built))
-            return replace(item, _SPECIAL, lambda inner: self._template(inner, place, operands))
+            return replace(item, _SPECIAL, lambda inner: self._template(inner, site, operands))
         elif item.owner is self.recording:
             value = item.value
         else:
@@ -143,22 +143,22 @@ class NodeBuilder:
         node.writes = (written[0].memory,) if one else tuple(dict.fromkeys(v.memory for v in written))
         node.resets = node.op == "zero_" and written[0].memory < 0 and written[0].contiguous is None
 
-    def _note_place(self, node: Node, place: Place) -> None:
-        if "state_dict" in place.tags and not node.writes:
+    def _note_site(self, node: Node, site: CodeSite) -> None:
+        if "state_dict" in site.tags and not node.writes:
             node.optional = True
-        if "step" in place.tags and place.count == 1:
+        if "step" in site.tags and site.count == 1:
             self.lose(
-                place, "it calls a `step` that was looked up before recording began; call `optimizer.step()`"
+                site, "it calls a `step` that was looked up before recording began; call `optimizer.step()`"
             )
         if (
-            "checkpoint" in place.tags
+            "checkpoint" in site.tags
             and node.ambient.grad
             and any(v.live and v.memory in node.writes for v in node.inputs)
         ):
             self.recomputed.append(node)
 
-    def lose(self, place: Place, reason: str) -> None:
-        self.recording.append(lost_node(None, place, reason))
+    def lose(self, site: CodeSite, reason: str) -> None:
+        self.recording.append(lost_node(None, site, reason))
 
     def append(self, node: Node) -> None:
         if not self.runs:
@@ -222,7 +222,7 @@ class NodeBuilder:
         if self.runs:
             self.tracker.preserve(value.memory)
 
-    def finish(self, node: Node, result: Any, place: Place, role: LiveRole | None = None) -> None:
+    def finish(self, node: Node, result: Any, site: CodeSite, role: LiveRole | None = None) -> None:
         """Add a node whose result has been adopted. With a `role`, that result is new state."""
         if type(node.result) is Value and node.result.live is None:
             if role or (node.kwargs and node.kwargs.get("requires_grad")):
@@ -231,17 +231,17 @@ class NodeBuilder:
                 self._pin_device(node)
         if node.result is not None or node.writes or result is None:
             self.append(node)
-        if place.target is not None:
-            self.tracker.name_result(place.target, result, place.target_is_top)
+        if site.target is not None:
+            self.tracker.name_result(site.target, result, site.target_is_top)
 
     def _pin_device(self, node: Node) -> None:
         """`with torch.device(...)` is no argument of `torch.zeros`, but a replay needs it."""
         if node.result.device.type != "cpu" and node.kwargs.get("device") is None and not node.opaque:
             node.kwargs = {**node.kwargs, "device": node.result.device}
 
-    def effect(self, kind: Kind, name: str, func: Any, args: Any, kwargs: Any, place: Place) -> Node:
+    def effect(self, kind: Kind, name: str, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Node:
         """Add a node for a call that returns no tensor. It is for the caller to run it, or not."""
-        node, _ = self.begin(Op(name), func, args, kwargs, place)
+        node, _ = self.begin(Op(name), func, args, kwargs, site)
         node.kind = kind
         self.append(node)
         return node
@@ -251,7 +251,7 @@ class NodeBuilder:
         if hasattr(error, "nbkit_report"):
             return
         node.error, node.result = f"{type(error).__name__}: {error}", None
-        if isinstance(node.site, Place) and isinstance(node.site.target, str):
+        if isinstance(node.site, CodeSite) and isinstance(node.site.target, str):
             node.failed_name = node.site.target
         self.append(node)
         recording = self.recording

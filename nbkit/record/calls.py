@@ -25,7 +25,7 @@ from nbkit.record.sizes.examples import Meta
 from nbkit.record.sizes.infer import Output, Question
 from nbkit.record.sizes.symbols import with_numbers
 from nbkit.record.spy import Spy, is_fake, note_reach, observe
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 class Pullback(Standin):
@@ -38,7 +38,7 @@ class Pullback(Standin):
         recorder = active()
         if recorder is None or recorder.recording is not self.owner:
             return self.function(*args, **kwargs)
-        return record_call(recorder, "pullback", operator.call, (self, *args), kwargs, recorder.place())
+        return record_call(recorder, "pullback", operator.call, (self, *args), kwargs, recorder.site())
 
 
 def record_call(
@@ -47,7 +47,7 @@ def record_call(
     func: Any,
     args: Any,
     kwargs: Any,
-    place: Place,
+    site: CodeSite,
     like: Any = None,
     call: Callable[[], Any] | None = None,
 ) -> Any:
@@ -62,25 +62,25 @@ def record_call(
         __tracebackhide__ = True
         made.append(node)
         node.opaque = True
-        return observe(recorder, node, operands, call or (lambda: func(*with_numbers(args), **kwargs)), place)
+        return observe(recorder, node, operands, call or (lambda: func(*with_numbers(args), **kwargs)), site)
 
     def infer(node: Node, operands: Operands) -> list[Any]:
         assert isinstance(recorder, GraphMode)
         made.append(node)
-        return _infer(recorder, node, operands, like or func, place)
+        return _infer(recorder, node, operands, like or func, site)
 
     with compat.set_aside(recorder):
         captured, options = capture((args, kwargs), recorder.tracker.known)
-        result = recorder.compute(Op(name), func, captured, options, place, run=run, infer=infer)
+        result = recorder.compute(Op(name), func, captured, options, site, run=run, infer=infer)
     if name != "vjp":
         return result
-    value = Value((), None, None, False, place)
+    value = Value((), None, None, False, site)
     value.tracked.examples = None if recorder.runs else (result[1],)
     made[0].result = (made[0].result[0], value, *made[0].result[2:])
     return (result[0], Pullback(result[1], value, recorder.recording), *result[2:])
 
 
-def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place: Place) -> list[Any]:
+def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, site: CodeSite) -> list[Any]:
     node.opaque = True
     inference = recorder.recording.inference
     examples = recorder.examples(operands)
@@ -113,7 +113,7 @@ def _infer(recorder: GraphMode, node: Node, operands: Operands, func: Any, place
     question = Question("call", spied, node.args, node.kwargs, chosen, node.ambient)
     (answer,) = inference.answers(question, first_is_real=True, cached=False)[:1]
     node.random = spy.random
-    note_reach(recorder, node, operands, spy, place)
+    note_reach(recorder, node, operands, spy, site)
     changed = [
         list(operands)[o.alias].memory for o in leaves(answer, Output) if o.same and o.alias is not None
     ]

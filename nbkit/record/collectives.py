@@ -10,19 +10,21 @@ from nbkit.graph.node import Node
 from nbkit.graph.ops import Op
 from nbkit.record.builder import NodeBuilder, Operands
 from nbkit.record.sizes.symbols import with_numbers
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
-def record_collective(recorder: NodeBuilder, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+def record_collective(
+    recorder: NodeBuilder, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite
+) -> Any:
     __tracebackhide__ = True
-    reason = _unrepeatable(op, op.bind(args, kwargs), place)
+    reason = _unrepeatable(op, op.bind(args, kwargs), site)
     if not recorder.runs and (reason or kwargs.get("async_op")):
         raise Refusal(
-            f"Graph mode cannot put off `{op.name}` at {place.quote()}\n"
+            f"Graph mode cannot put off `{op.name}` at {site.quote()}\n"
             "Python needs its result now. Record this part with `%immediate_on`, or use `%mode off`."
         )
     if reason:
-        recorder.lose(place, reason)
+        recorder.lose(site, reason)
 
     def run(node: Node, operands: Operands) -> Any:
         __tracebackhide__ = True
@@ -33,15 +35,15 @@ def record_collective(recorder: NodeBuilder, op: Op, func: Any, args: Any, kwarg
     # A replay has no Python to wait for it later, so it waits at once.
     waiting = {**kwargs, "async_op": False} if kwargs.get("async_op") else kwargs
     like = None if compat.namespace(func) else _no_result
-    return recorder.compute(op, func, args, waiting, place, run=run, like=like)
+    return recorder.compute(op, func, args, waiting, site, run=run, like=like)
 
 
-def _unrepeatable(op: Op, given: dict[str, Any], place: Place) -> str | None:
+def _unrepeatable(op: Op, given: dict[str, Any], site: CodeSite) -> str | None:
     if op.name in ("isend", "irecv"):
         return f"a replay cannot tell when to wait for `{op.name}`. Use `{op.name[1:]}`"
     if op.name == "recv" and given.get("src") is None and given.get("group_src") is None:
         return "Python is told who sent it, which can differ from run to run. Give `recv` a `src`"
-    if any(spot.package.startswith("torch.distributed.fsdp") for spot in place.spots):
+    if any(frame.package.startswith("torch.distributed.fsdp") for frame in site.code_frames):
         return "FSDP moves parameters between storages, out of a recorder's sight"
     return None
 

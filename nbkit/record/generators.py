@@ -7,7 +7,7 @@ import torch
 from nbkit.graph import primitives
 from nbkit.graph.node import Kind, Node
 from nbkit.source import syntax
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 class Generators:
@@ -17,7 +17,7 @@ class Generators:
         # In graph mode: the real state of each generator that is standing in a marked one.
         self._real: dict[int, torch.Tensor] = {}
 
-    def before_draw(self, node: Node, place: Place, runs: bool) -> Node | None:
+    def before_draw(self, node: Node, site: CodeSite, runs: bool) -> Node | None:
         """A node that seeds, if the state is not the one that was left, and the running code seeds."""
         if (generator := _generator_of(node)) is None:
             return None
@@ -25,11 +25,11 @@ class Generators:
         last = self._after.get(id(generator))
         if last is None or not torch.equal(last[1], state):
             self._real.pop(id(generator), None)
-            if syntax.seeds_a_generator(place.own):
+            if syntax.seeds_a_generator(site.own):
                 seed = generator.initial_seed()
                 fresh = torch.equal(torch.Generator(generator.device).manual_seed(seed).get_state(), state)
                 call = ("manual_seed", seed) if fresh else ("set_state", state)
-                setting = Node(call[0], primitives.call_method, (generator, *call), {}, None, place)
+                setting = Node(call[0], primitives.call_method, (generator, *call), {}, None, site)
                 setting.kind, setting.random = Kind.SETTING, True
         if not runs:
             # Nothing is drawn, so move it by hand: else seeding again with the same number would not show.
@@ -55,5 +55,5 @@ class Generators:
 
 def _generator_of(node: Node) -> torch.Generator | None:
     """`torch.manual_seed` is patched, so the default generator matters only to code that names it."""
-    by_name = isinstance(node.site, Place) and node.site.names_default_generator
+    by_name = isinstance(node.site, CodeSite) and node.site.names_default_generator
     return node.kwargs.get("generator") or (torch.default_generator if by_name else None)

@@ -24,7 +24,7 @@ from nbkit.record.sizes import propagate
 from nbkit.record.sizes.symbols import Symbol, number_of, with_numbers
 from nbkit.record.tracker import new_value
 from nbkit.replay import streams
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -40,14 +40,14 @@ class Immediate(Recorder):
         func: Any,
         args: Any,
         kwargs: Any,
-        place: Place,
+        site: CodeSite,
         run: Callable[[Node, Operands], Any] | None = None,
         role: LiveRole | None = None,
         **unused: Any,
     ) -> Any:
         """`run` makes the call in place of `func`; with a `role`, the result is new state."""
         __tracebackhide__ = True
-        node, operands = self.begin(op, func, args, kwargs, place)
+        node, operands = self.begin(op, func, args, kwargs, site)
         for value, operand in operands.items():
             if value.tracked.examples is not None:
                 args, kwargs = self._make_real(args, kwargs, operand)
@@ -61,22 +61,22 @@ class Immediate(Recorder):
         except Exception as error:
             self.fail(node, error, operands)
             raise
-        return self.record(node, operands, result, place, role)
+        return self.record(node, operands, result, site, role)
 
     def record(
-        self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None = None
+        self, node: Node, operands: Operands, result: Any, site: CodeSite, role: LiveRole | None = None
     ) -> Any:
         try:
             with unseen() if compat.is_profiling() else _AS_IT_IS:
-                self._add(node, operands, result, place, role)
+                self._add(node, operands, result, site, role)
             for value in operands:
                 if value.tracked.examples is not None and len(value.tracked.examples) > 1:
                     propagate.follow(self.recording, node, operands)
                     break
         except Exception as error:
             # The op has run, and recording must not change that.
-            warnings.warn(f"nbkit could not record `{node.op}` at {place.source}: {error!r}", stacklevel=1)
-            self.lose(place, f"nbkit failed to record it ({error!r})")
+            warnings.warn(f"nbkit could not record `{node.op}` at {site.source}: {error!r}", stacklevel=1)
+            self.lose(site, f"nbkit failed to record it ({error!r})")
         return result
 
     def _make_real(self, args: Any, kwargs: Any, operand: Any) -> Any:
@@ -94,7 +94,9 @@ class Immediate(Recorder):
         for memory in memories if self.tracker.constants else ():
             self.tracker.preserve(memory)
 
-    def _add(self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None) -> None:
+    def _add(
+        self, node: Node, operands: Operands, result: Any, site: CodeSite, role: LiveRole | None
+    ) -> None:
         if isinstance(result, torch.Tensor):
             node.result = self._adopt(node, result, operands)
         elif result is None:
@@ -110,13 +112,13 @@ class Immediate(Recorder):
             node.result = replace(result, torch.Tensor, lambda tensor: self._adopt(node, tensor, operands))
         elif not node.opaque and not node.writes:
             if operands:
-                self.reads.guard("value", node.op, node.func, node.args, result, place, **node.kwargs)
+                self.reads.guard("value", node.op, node.func, node.args, result, site, **node.kwargs)
             return
         if node.random:
             self.recording.generators.after_draw(node)
         if node.writes and self.reads.waiting:
             self.reads.written(node.writes)
-        self.finish(node, result, place, role)
+        self.finish(node, result, site, role)
         self.recording.watch.after(node, operands)
 
     def _adopt(self, node: Node, tensor: torch.Tensor, operands: Operands) -> Value | None:
@@ -177,10 +179,10 @@ class Immediate(Recorder):
                 )
         return gradient
 
-    def contents(self, operands: Operands, place: Place) -> Operands:
+    def contents(self, operands: Operands, site: CodeSite) -> Operands:
         return replace(operands, Symbol, number_of)
 
-    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         source = args[0]
         role: LiveRole | None = (
             "parameter"
@@ -189,7 +191,7 @@ class Immediate(Recorder):
             if source.requires_grad
             else None
         )
-        copied = self.compute(op, primitives.deepcopy, (source,), {}, place, lambda *_: func(*args), role)
+        copied = self.compute(op, primitives.deepcopy, (source,), {}, site, lambda *_: func(*args), role)
         if value := self.tracker.known(copied):
             value.tracked.copied = True
         return copied

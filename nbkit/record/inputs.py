@@ -35,7 +35,7 @@ def placeholder(name: str, shape: Sequence[int | str], dtype: torch.dtype = torc
         raise TypeError(f"The dtype of a placeholder is one of torch's, like torch.long; got {dtype!r}.")
     recording = modes.current().recording
     with modes.paused():
-        value = Value((), dtype, torch.get_default_device(), False, recording.stack.place(_caller()))
+        value = Value((), dtype, torch.get_default_device(), False, recording.stack.site(_caller()))
         meta = Meta((-1,), (), dtype, torch.get_default_device())
         sizes = [recording.free_sizes.declare(s) if isinstance(s, str) else [s] * WORLDS for s in shape]
         propagate.settle(
@@ -65,7 +65,7 @@ def feed(name: str, value: Any, dynamic: Mapping[int, str] | None = None) -> tor
 def add_input(
     recording: Recording, name: str, tensor: torch.Tensor, dynamic: Mapping[int, str] | None
 ) -> torch.Tensor:
-    tracker, place = recording.tracker, recording.stack.place(_caller())
+    tracker, site = recording.tracker, recording.stack.site(_caller())
     known = tracker.known(tensor)
     if known is not None and known.placeholder:
         raise ValueError(
@@ -89,7 +89,7 @@ def add_input(
     # One tensor under two names is two inputs, which can be fed apart.
     if known is not None and known.declared and known.name != name:
         tensor = tensor.view_as(tensor)
-    value = tracker.add_input(tensor, place, "input", name)
+    value = tracker.add_input(tensor, site, "input", name)
     value.declared = True
     if dynamic:
         meta, free = Meta.of(tensor), {dim % tensor.dim(): size for dim, size in dynamic.items()}

@@ -214,7 +214,7 @@ def _start(own: State) -> None:
     own.started = True
     installed.acquire(own)
     if reason := selfcheck.distrust():
-        own.recorder.lose(recording.stack.place(sys._getframe()), reason)
+        own.recorder.lose(recording.stack.site(sys._getframe()), reason)
     recording.tracker.begin(naming.namespaces())
     own.recorder.enter()
     compat.push_mode(own.recorder)
@@ -261,10 +261,10 @@ def make_real(recording: Recording, tensor: Deferred) -> None:
 
 def _apply(func: Callable[..., Any], args: tuple[Any, ...], fixes: bool) -> Any:
     recorder = active()
-    if recorder is None or (place := recorder.place()).hidden:
+    if recorder is None or (site := recorder.site()).hidden:
         return func(*(number_of(arg) if isinstance(arg, Symbol) else arg for arg in args))
     with compat.set_aside(recorder):
-        return recorder.reads.arithmetic(func, args, fixes, place)
+        return recorder.reads.arithmetic(func, args, fixes, site)
 
 
 Symbol.apply = staticmethod(_apply)

@@ -29,9 +29,9 @@ from nbkit.record.builder import NodeBuilder
 from nbkit.record.deferred import tensors as deferred
 from nbkit.record.sizes.symbols import FreeFloat, FreeSize, Symbol, with_numbers
 from nbkit.source import syntax
-from nbkit.source.callers import Stretch
 from nbkit.source.files import notebook
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
+from nbkit.source.tail import Tail
 
 # An array up to this many bytes is watched for writes that reach a tensor through shared memory.
 _WATCHED_ARRAY = 1 << 20
@@ -44,21 +44,21 @@ class Reads:
         # Whether `before_op` has anything to do.
         self.waiting = False
         self._run: Run | None = None
-        self._sighted: set[Stretch] = set()
+        self._sighted: set[Tail] = set()
         self._alive = 0
-        self._arrays: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, Place]] = {}
+        self._arrays: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, CodeSite]] = {}
 
     def guard(
-        self, what: str, op: str, func: Any, args: Any, expected: Any, place: Place, **kwargs: Any
+        self, what: str, op: str, func: Any, args: Any, expected: Any, site: CodeSite, **kwargs: Any
     ) -> None:
         """`args` is a template, with values in place of tensors."""
-        node = Node(op, func, args, kwargs, None, place)
+        node = Node(op, func, args, kwargs, None, site)
         node.kind, node.scope = Kind.GUARD, self.recorder.recording.stack.scope
         node.guard = Guard(
             what, self._copy(expected) if isinstance(expected, (np.ndarray, list)) else expected
         )
-        node.quiet = what != "value" and not (what == "size" and place.stretch.by_user)
-        self._sight(place)
+        node.quiet = what != "value" and not (what == "size" and site.tail.by_user)
+        self._sight(site)
         self.recorder.append(node)
 
     def _copy(self, contents: Any) -> Contents:
@@ -67,48 +67,48 @@ class Reads:
         self.recorder.recording.budget.hold(kept.size, kept.release)
         return kept
 
-    def number(self, module: torch.nn.Module, name: str, old: object, new: object, place: Place) -> None:
+    def number(self, module: torch.nn.Module, name: str, old: object, new: object, site: CodeSite) -> None:
         """A module's `forward` changes a number on it. Another call would start from another number."""
-        self.guard("attribute", name, primitives.get_attribute, (module, name), old, place)
+        self.guard("attribute", name, primitives.get_attribute, (module, name), old, site)
         setting = (module, name, new)
         self.recorder.effect(
-            Kind.SETTING, "set_number", primitives.set_attribute, setting, {}, place
+            Kind.SETTING, "set_number", primitives.set_attribute, setting, {}, site
         ).quiet = True
 
-    def _sight(self, place: Place) -> None:
+    def _sight(self, site: CodeSite) -> None:
         """Note what the variables around a read stand for, once in a run. By analysis time many are gone."""
-        if place.run is not self._run:
-            self._run, self._sighted = place.run, set()
-        if place.stretch in self._sighted:
+        if site.run is not self._run:
+            self._run, self._sighted = site.run, set()
+        if site.tail in self._sighted:
             return
-        self._sighted.add(place.stretch)
+        self._sighted.add(site.tail)
         sightings = self.recorder.recording.sightings
         frame: FrameType | None = sys._getframe()
         while frame is not None and (code := frame.f_code) is not notebook.runner:
             if sightings.wants(code):
                 used = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
                 own = naming.locals_of(frame) if code.co_flags & inspect.CO_OPTIMIZED else {}
-                sightings.note(place.run, code, {**used, **own})
+                sightings.note(site.run, code, {**used, **own})
             frame = frame.f_back
 
     def watches(self, template: object) -> bool:
         """Whether `before_op` has anything to do for a call with these arguments."""
         return any(value.memory in self._arrays for value in leaves(template, Value))
 
-    def before_op(self, place: Place, arguments: Any) -> None:
+    def before_op(self, site: CodeSite, arguments: Any) -> None:
         known = filter(None, map(self.recorder.tracker.known, leaves(arguments, torch.Tensor)))
         self.check_arrays({value.memory for value in known})
         self.waiting = bool(self._arrays)
 
     # Values.
 
-    def value(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def value(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         recorder = self.recorder
-        node, operands = recorder.begin(op, func, args, kwargs, place)
-        if not recorder.runs and op.name == "bool" and self._is_check(operands, place):
+        node, operands = recorder.begin(op, func, args, kwargs, site)
+        if not recorder.runs and op.name == "bool" and self._is_check(operands, site):
             result = True
         else:
-            real = recorder.contents(operands, place)
+            real = recorder.contents(operands, site)
             try:
                 result = func(*fill(node.args, real.__getitem__), **fill(node.kwargs, real.__getitem__))
             except RuntimeError as error:
@@ -116,41 +116,35 @@ class Reads:
                 if op.name in ("item", "numpy", "array", "bool"):
                     recorder.fail(node, error, operands)
                 raise
-        self.guard("value", op.name, func, node.args, result, place, **node.kwargs)
+        self.guard("value", op.name, func, node.args, result, site, **node.kwargs)
         if isinstance(result, np.ndarray) and not recorder.runs:
             # A write to it could not reach the recorded tensor, and must not reach a real one.
             result.flags.writeable = False
         elif isinstance(result, np.ndarray):
-            self.watch_array(args[0], place)
+            self.watch_array(args[0], site)
         return result
 
-    def text(self, op: Op, func: Any, args: Any, text: str, place: Place) -> None:
+    def text(self, op: Op, func: Any, args: Any, text: str, site: CodeSite) -> None:
         """Text can be parsed again. Printing a tensor that no op has used does not make it an input."""
         is_number = op.name == "format" and bool(args[1]) and not args[0].shape
         known = self.recorder.tracker.known(args[0]) is not None
-        if not place.hidden and (is_number or (known and self.recorder.runs)):
-            self.guard(
-                "value", op.name, func, (self.recorder.value_of(args[0], place), *args[1:]), text, place
-            )
+        if not site.hidden and (is_number or (known and self.recorder.runs)):
+            self.guard("value", op.name, func, (self.recorder.value_of(args[0], site), *args[1:]), text, site)
 
-    def _is_check(self, operands: Any, place: Place) -> bool:
+    def _is_check(self, operands: Any, site: CodeSite) -> bool:
         """A check that graph mode cannot make is taken to pass; the replay makes it."""
-        if (
-            "distributions" in place.tags
-            and place.stretch.caller
-            and "valid" in place.stretch.caller.frame.text
-        ):
+        if "distributions" in site.tags and site.tail.caller and "valid" in site.tail.caller.frozen.text:
             return True
         return (
             any(v.placeholder for v in operands)
-            and place.stretch.caller is not None
-            and syntax.is_asserted(place.stretch.caller)
+            and site.tail.caller is not None
+            and syntax.is_asserted(site.tail.caller)
         )
 
-    def watch_array(self, tensor: torch.Tensor, place: Place) -> None:
+    def watch_array(self, tensor: torch.Tensor, site: CodeSite) -> None:
         value = self.recorder.tracker.known(tensor)
         if value is not None and tensor.nbytes <= _WATCHED_ARRAY:
-            self._arrays[value.memory] = (weakref.ref(tensor), tensor.detach().clone(), place)
+            self._arrays[value.memory] = (weakref.ref(tensor), tensor.detach().clone(), site)
             # A loop may log an array in each pass, so the dead ones are cleared out only now and then.
             if len(self._arrays) > 2 * self._alive:
                 self._arrays = {key: entry for key, entry in self._arrays.items() if entry[0]() is not None}
@@ -167,41 +161,41 @@ class Reads:
         """Record what numpy wrote into a tensor's memory, as a copy of the new contents."""
         tracker = self.recorder.tracker
         for memory in [m for m in self._arrays if memories is None or m in memories]:
-            ref, before, place = self._arrays[memory]
+            ref, before, site = self._arrays[memory]
             if (tensor := ref()) is None or (value := tracker.known(tensor)) is None:
                 del self._arrays[memory]
             elif tensor.shape == before.shape and not _identical(tensor, before):
                 tracker.preserve(memory, before)
                 now = tensor.detach().clone()
-                source = tracker.add_input(now, place, "input", None)
-                node = Node("copy_", torch.Tensor.copy_, (value, source), {}, None, place)
+                source = tracker.add_input(now, site, "input", None)
+                node = Node("copy_", torch.Tensor.copy_, (value, source), {}, None, site)
                 node.writes, node.ambient = (memory,), node.ambient._replace(grad=False)
                 self.recorder.append(node)
-                self._arrays[memory] = (ref, now, place)
+                self._arrays[memory] = (ref, now, site)
 
     # Types and sizes.
 
-    def layout(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def layout(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         if not args or not isinstance(args[0], torch.Tensor):
             return func(*args, **kwargs)
-        value = self.recorder.value_of(args[0], place)
+        value = self.recorder.value_of(args[0], site)
         if not self.recorder.runs and value.tracked.examples:
             result = deferred.about(value, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if not (_is_fixed(value) and op.name in _RANK):
-            self.guard("layout", op.name, func, (value, *args[1:]), result, place, **kwargs)
+            self.guard("layout", op.name, func, (value, *args[1:]), result, site, **kwargs)
         return result
 
-    def rows(self, tensor: torch.Tensor, place: Place) -> None:
+    def rows(self, tensor: torch.Tensor, site: CodeSite) -> None:
         """A loop over a tensor runs once for each row, even if it uses none of them."""
-        value = self.recorder.value_of(tensor, place)
+        value = self.recorder.value_of(tensor, site)
         if value.shape and not _is_fixed(value) and value.placeholder is None:
-            self.guard("layout", "length", primitives.sizes, (value, (0,)), (tensor.size(0),), place)
+            self.guard("layout", "length", primitives.sizes, (value, (0,)), (tensor.size(0),), site)
 
-    def size(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def size(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         tensor = args[0]
-        value = self.recorder.value_of(tensor, place)
+        value = self.recorder.value_of(tensor, site)
         dim = 0 if op.name == "len" else next(iter((*args[1:], *kwargs.values())), None)
         if value.tracked.examples is None or (self.recorder.runs and len(value.tracked.examples) == 1):
             result = func(*args, **kwargs)
@@ -212,24 +206,24 @@ class Reads:
             # For a dimension that does not exist, this raises what torch would.
             deferred.about(value, func, args, kwargs)
             used = range(len(value.shape)) if dim is None else [dim % len(value.shape)]
-            shape = [self._free(value, tensor, d, place) if d in used else 1 for d in range(len(value.shape))]
+            shape = [self._free(value, tensor, d, site) if d in used else 1 for d in range(len(value.shape))]
             if dim is not None:
                 result = shape[dim]
             elif op.name in ("shape", "size"):
                 result = torch.Size(shape)
             else:
-                result = reduce(lambda a, b: self.arithmetic(operator.mul, (a, b), False, place), shape, 1)
+                result = reduce(lambda a, b: self.arithmetic(operator.mul, (a, b), False, site), shape, 1)
         if not _is_fixed(value):
-            dims = (dim,) if dim is not None else place.stretch.dims if op.name in ("shape", "size") else None
+            dims = (dim,) if dim is not None else site.tail.dims if op.name in ("shape", "size") else None
             if any(isinstance(size, Symbol) for size in shape):
                 candidates = range(len(shape)) if dims is None else dims
                 dims = tuple(d for d in candidates if d < len(shape) and not isinstance(shape[d], Symbol))
             if dims != ():
                 expected = tuple(shape) if dims is None else tuple(_at(shape, d) for d in dims)
-                self.guard("size", "size", primitives.sizes, (value, dims), expected, place)
+                self.guard("size", "size", primitives.sizes, (value, dims), expected, site)
         return result
 
-    def _free(self, value: Value, tensor: torch.Tensor, dim: int, place: Place) -> Any:
+    def _free(self, value: Value, tensor: torch.Tensor, dim: int, site: CodeSite) -> Any:
         if isinstance(size := value.shape[dim], int):
             return size
         assert value.tracked.examples is not None
@@ -237,7 +231,7 @@ class Reads:
             meta.shape[dim] if meta and dim < len(meta.shape) else None for meta in value.tracked.examples
         )
         vague = size is None or (size == "?" and value.tracked.vague)
-        node = Node("size", torch.Tensor.size, (value, dim), {}, None, place)
+        node = Node("size", torch.Tensor.size, (value, dim), {}, None, site)
         return self._symbol(
             node, numbers, value.placeholder, vague, tensor.size(dim) if self.recorder.runs else None
         )
@@ -254,10 +248,10 @@ class Reads:
             real = numbers[0]
         return (FreeSize if isinstance(first, int) else FreeFloat)(value, real, recording)
 
-    def arithmetic(self, func: Any, args: tuple[Any, ...], fixes: bool, place: Place) -> Any:
+    def arithmetic(self, func: Any, args: tuple[Any, ...], fixes: bool, site: CodeSite) -> Any:
         """Python computes with a free size. If that `fixes` it, the outcome becomes a guard."""
         name = describe(func).name.rstrip("_")
-        node, operands = self.recorder.begin(Op(name), func, args, {}, place)
+        node, operands = self.recorder.begin(Op(name), func, args, {}, site)
         worlds = max((len(value.tracked.examples or ()) for value in operands), default=0)
         numbers = tuple(_in_world(node, world) for world in range(worlds))
         known = all(symbol.number is not None for symbol in operands.values())
@@ -274,13 +268,13 @@ class Reads:
             # An example can stand in for a comparison, since the guard checks it. Not for the size itself.
             if not isinstance(real, bool):
                 raise Refusal(
-                    f"Python needs a number at {place.quote()}\nbut the size `{next(iter(operands)).label}` of the "
+                    f"Python needs a number at {site.quote()}\nbut the size `{next(iter(operands)).label}` of the "
                     f"placeholder `{placeholder}` is free. Read it with `.size(0)` or `.shape[0]` and pass it "
                     "straight to torch (`len`, `int` and `range` need a number), fix the size, or use `%mode off`."
                 )
         elif real is None:
-            real = func(*fill(node.args, self.recorder.contents(operands, place).__getitem__))
-        self.guard("size", name, func, node.args, real, place)
+            real = func(*fill(node.args, self.recorder.contents(operands, site).__getitem__))
+        self.guard("size", name, func, node.args, real, site)
         return real
 
 

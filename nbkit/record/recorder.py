@@ -26,7 +26,7 @@ from nbkit.record.recording import Recording
 from nbkit.record.sizes.symbols import with_numbers
 from nbkit.record.spy import run_foreign
 from nbkit.record.unseen import catch_up
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 _ITERATE = torch.Tensor.__iter__.__code__
 
@@ -80,11 +80,11 @@ class Recorder(NodeBuilder, TorchFunctionMode):
                 self.tracker.expose(args[:1])
             result = self.unrecorded(op, func, args, kwargs)
             if op.role is Role.SHOW:
-                self.reads.text(op, func, args, result, self.recording.stack.place(caller))
+                self.reads.text(op, func, args, result, self.recording.stack.site(caller))
             return result
-        place = self.recording.stack.place(caller)
-        if place.hidden:
-            if "loader" in place.tags:
+        site = self.recording.stack.site(caller)
+        if site.hidden:
+            if "loader" in site.tags:
                 self.tracker.expose(args[:1])
             args, kwargs = with_numbers((args, kwargs))
             return func(*args, **kwargs)
@@ -94,12 +94,12 @@ class Recorder(NodeBuilder, TorchFunctionMode):
             and Family.FROM_DATA in op.family
             and not kwargs.get("requires_grad")
         ):
-            return self.from_data(op.name, func(*args, **kwargs), place)
+            return self.from_data(op.name, func(*args, **kwargs), site)
         if caller.f_code is _ITERATE and op.role is Role.LAYOUT:
-            self.reads.rows(args[0], place)
-        return handler(op, func, args, kwargs, place)
+            self.reads.rows(args[0], site)
+        return handler(op, func, args, kwargs, site)
 
-    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         raise NotImplementedError
 
     def enter(self) -> None:
@@ -115,20 +115,20 @@ class Recorder(NodeBuilder, TorchFunctionMode):
         if for_good:
             catch_up(self.tracker.table.values(), self.tracker.written)
 
-    def place(self) -> Place:
-        """The place of a call that reached a patch."""
-        return self.recording.stack.place(sys._getframe(2))
+    def site(self) -> CodeSite:
+        """The site of a call that reached a patch."""
+        return self.recording.stack.site(sys._getframe(2))
 
-    def begin(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> tuple[Node, Operands]:
+    def begin(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> tuple[Node, Operands]:
         if self.reads.waiting:
-            self.reads.before_op(place, (args, kwargs))
-        return super().begin(op, func, args, kwargs, place)
+            self.reads.before_op(site, (args, kwargs))
+        return super().begin(op, func, args, kwargs, site)
 
-    def from_data(self, op: str, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def from_data(self, op: str, tensor: torch.Tensor, site: CodeSite) -> torch.Tensor:
         """A tensor made from an array is an input, whose memory counts against the budget."""
-        value = self.tracker.add_input(tensor, place, "input", None)
+        value = self.tracker.add_input(tensor, site, "input", None)
         self.tracker.mark_constant(value)
-        self.tracker.name_result(place.target, tensor, place.target_is_top)
+        self.tracker.name_result(site.target, tensor, site.target_is_top)
         if op != "tensor" and tensor.is_cpu and self.runs:
-            self.reads.watch_array(tensor, place)
+            self.reads.watch_array(tensor, site)
         return tensor

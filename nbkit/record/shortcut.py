@@ -28,7 +28,7 @@ from nbkit.observe.watch import QUEUE
 from nbkit.record.builder import NO_GRAD, PLAIN, Operands, ambient
 from nbkit.record.immediate import Immediate
 from nbkit.record.recording import Recording
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 Template = tuple[Any, ...]
 
@@ -129,10 +129,10 @@ class Shortcut(Immediate):
             template += (item,)
         recording = self.recording
         stack = recording.stack
-        place = stack.place(_getframe(depth))
+        site = stack.site(_getframe(depth))
         op = way.op
         if (
-            place.tags
+            site.tags
             or (way.depends and _has_effects(op, args, kwargs or {}))
             or (writes and not (args and type(template[0]) is Value))
             or (self.reads.waiting and self.reads.watches(template))
@@ -141,13 +141,13 @@ class Shortcut(Immediate):
 
         # Calling the constructors of the node and its value would take a tenth of the time.
         node = _new(Node)
-        node.op, node.func, node.site = op.name, func, place
+        node.op, node.func, node.site = op.name, func, site
         node.args, node.kwargs, node.result = template, kwargs or _NO_OPTIONS, None
         if items is not args:
             node.args, node.kwargs = template[: len(args)], dict(zip(kwargs, template[len(args) :]))
         node.scope = stack.scope
-        node.repeat = repeat = place.count
-        place.count = repeat + 1
+        node.repeat = repeat = site.count
+        site.count = repeat + 1
         node.ambient = USUAL if (grad := is_grad_enabled()) else NO_GRAD
         if writes:
             self.note_writes(node, template[:1])
@@ -157,7 +157,7 @@ class Shortcut(Immediate):
         except Exception as error:
             self.fail(node, error, self._operands(items))
             raise
-        if writes and self._wrote_state(node, args[0], result, place):
+        if writes and self._wrote_state(node, args[0], result, site):
             return result
 
         # The result: one tensor on the CPU, which is new or lies in the first operand's memory.
@@ -194,20 +194,20 @@ class Shortcut(Immediate):
                 # Its check cannot wait, since a report would need that operand.
                 usual = False
         if not usual:
-            return self.record(node, self._operands(items), result, place)
+            return self.record(node, self._operands(items), result, site)
         value = node.result = _new(Value)
         value.shape, value.dtype, value.device, value.requires_grad = shape, dtype, _CPU, tracked
         slot = value.tracked = _new(Tracked)
         slot.held = slot.weak = slot.kept = slot.examples = None
         slot.large = False
-        value.site, value.memory, slot.version = place, base.memory if view else new_memory(), version
+        value.site, value.memory, slot.version = site, base.memory if view else new_memory(), version
         if view:
             value.contiguous = base.contiguous if same or way.detaches else result.is_contiguous()
             if same:
                 self._renew(node, base, value)
-        if type(name := place.target) is str:
+        if type(name := site.target) is str:
             value.name = name
-            if place.target_is_top:
+            if site.target_is_top:
                 self.tracker.names[name] = value
         recording.nodes.append(node)
         # Only now that it is whole and has its node: an interrupt can come after any call.
@@ -277,7 +277,7 @@ class Shortcut(Immediate):
 
     # Results that are an operand. `NodeBuilder.adopt` has the rules.
 
-    def _wrote_state(self, node: Node, tensor: torch.Tensor, result: Any, place: Place) -> bool:
+    def _wrote_state(self, node: Node, tensor: torch.Tensor, result: Any, site: CodeSite) -> bool:
         """Add the node, if it wrote a weight or set its gradient: that makes no new value."""
         state = node.args[0]
         if (result is not None and result is not tensor) or not state.is_weight:
@@ -296,8 +296,8 @@ class Shortcut(Immediate):
             node.ambient = ambient()
         self.tracker.written.add(node.writes[0])
         self.recording.append(node)
-        if place.target is not None:
-            self.tracker.name_result(place.target, result, place.target_is_top)
+        if site.target is not None:
+            self.tracker.name_result(site.target, result, site.target_is_top)
         return True
 
     def _is_renewed(self, node: Node, operand: Value, tensor: torch.Tensor) -> bool:
@@ -331,25 +331,25 @@ class Shortcut(Immediate):
             return self.dispatch(func, args, kwargs, caller)
         recording = self.recording
         stack = recording.stack
-        place, nodes = stack.place(caller), recording.nodes
+        site, nodes = stack.site(caller), recording.nodes
         try:
             result = func(*args)
             read = func, args[1:], result, tensor.shape, value.live and value.live.role
         except Exception:
             read = None
-        if read is None or place.tags or (len(args) > 1 and type(args[1]) is not int):
+        if read is None or site.tags or (len(args) > 1 and type(args[1]) is not int):
             return self.dispatch(func, args, kwargs, caller)
-        if (last := place.last_read) is None or last[0] != read:
+        if (last := site.last_read) is None or last[0] != read:
             newest = nodes[-1] if nodes else None
             result = self.dispatch(func, args, kwargs, caller)
             if not nodes or (made := nodes[-1]) is newest:
-                place.last_read = read, None
+                site.last_read = read, None
             elif made.kind is Kind.GUARD and made.args[0] is value:
-                place.last_read = read, (made.op, made.func, made.args[1:], made.guard, made.quiet)
+                site.last_read = read, (made.op, made.func, made.args[1:], made.guard, made.quiet)
         elif last[1] is not None:
             node = _new(Node)
             node.op, node.func, rest, node.guard, node.quiet = last[1]
-            node.args, node.kwargs, node.result, node.site = (value, *rest), _NO_OPTIONS, None, place
+            node.args, node.kwargs, node.result, node.site = (value, *rest), _NO_OPTIONS, None, site
             node.kind, node.scope, node.ambient, node.repeat = _GUARD, stack.scope, USUAL, 0
             nodes.append(node)
             if len(nodes) > recording.limit:
@@ -362,14 +362,14 @@ class Shortcut(Immediate):
         if type(of := self._template_of(tensor := args[0])) is not Value or not of.is_weight:
             return self.dispatch(func, args, kwargs, caller)
         stack = self.recording.stack
-        place = stack.place(caller)
-        if place.tags or place.stretch.clears_gradient or not tensor.is_leaf or tensor.grad is None:
+        site = stack.site(caller)
+        if site.tags or site.tail.clears_gradient or not tensor.is_leaf or tensor.grad is None:
             return self.dispatch(func, args, kwargs, caller)
-        node = Node("grad", func, (of,), _NO_OPTIONS, None, place)
-        node.ambient, node.scope, node.repeat = ambient(), stack.scope, place.count
-        place.count += 1
+        node = Node("grad", func, (of,), _NO_OPTIONS, None, site)
+        node.ambient, node.scope, node.repeat = ambient(), stack.scope, site.count
+        site.count += 1
         gradient = self.gradient(node, tensor, of)
-        self.autograd.add_gradient(node, gradient, place)
+        self.autograd.add_gradient(node, gradient, site)
         return gradient
 
     # Learning from the full path.
@@ -382,10 +382,10 @@ class Shortcut(Immediate):
         return self.dispatch(func, args, kwargs, caller)
 
     def record(
-        self, node: Node, operands: Operands, result: Any, place: Place, role: LiveRole | None = None
+        self, node: Node, operands: Operands, result: Any, site: CodeSite, role: LiveRole | None = None
     ) -> Any:
         node.ambient = ambient() if node.ambient is NO_GRAD else node.ambient
-        super().record(node, operands, result, place, role)
+        super().record(node, operands, result, site, role)
         if (way := WAYS.get(node.func)) is None and role is None and (way := _way_for(node)) is not None:
             WAYS[node.func] = way
         if way is not None and type(value := node.result) is Value and not node.writes:

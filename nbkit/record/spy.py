@@ -19,7 +19,7 @@ from nbkit.graph.structure import leaves, replace
 from nbkit.record.builder import NodeBuilder, Operands
 from nbkit.record.sizes.symbols import Symbol, number_of
 from nbkit.replay import streams
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 # Compiled code can write to an operand without a trace. Up to this size, its contents are compared.
 _COMPARED = 1 << 16
@@ -91,20 +91,20 @@ class Spy(TorchFunctionMode):
         return {id(t) for t in tensors if not self.written.isdisjoint((id(t), compat.storage_id(t)))}
 
 
-def run_foreign(recorder: NodeBuilder, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+def run_foreign(recorder: NodeBuilder, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
     """Record another library's op."""
     __tracebackhide__ = True
 
     def run(node: Node, operands: Operands) -> Any:
         __tracebackhide__ = True
         real_args, options = replace((args, kwargs), Symbol, number_of)
-        return observe(recorder, node, operands, lambda: func(*real_args, **options), place)
+        return observe(recorder, node, operands, lambda: func(*real_args, **options), site)
 
-    return recorder.compute(op, func, args, kwargs, place, run=run)
+    return recorder.compute(op, func, args, kwargs, site, run=run)
 
 
 def observe(
-    recorder: NodeBuilder, node: Node, operands: Operands, call: Callable[[], Any], place: Place
+    recorder: NodeBuilder, node: Node, operands: Operands, call: Callable[[], Any], site: CodeSite
 ) -> Any:
     """Make the node's call, and note on the node what it did."""
     __tracebackhide__ = True
@@ -122,20 +122,20 @@ def observe(
     for tensor, version in versions:
         if compat.version(tensor) != version:
             spy.note_write(tensor)
-    note_reach(recorder, node, operands, spy, place)
+    note_reach(recorder, node, operands, spy, site)
     for memory in constants.keys() & node.writes:
         tracker.preserve(memory, constants[memory])
     returned = set(map(id, leaves(result, torch.Tensor)))
     for tensor in _survivors(spy.made):
         if id(tensor) not in returned:
-            tracker.escaped[id(tensor)] = (weakref.ref(tensor), place)
+            tracker.escaped[id(tensor)] = (weakref.ref(tensor), site)
     return result
 
 
-def note_reach(recorder: NodeBuilder, node: Node, operands: Operands, spy: Spy, place: Place) -> None:
+def note_reach(recorder: NodeBuilder, node: Node, operands: Operands, spy: Spy, site: CodeSite) -> None:
     """Give the node the tensors that its call reached on its own, and all that it wrote."""
     given = set(map(id, operands.values()))
-    reached = {recorder.value_of(t, place): t for t in _survivors(spy.used) if id(t) not in given}
+    reached = {recorder.value_of(t, site): t for t in _survivors(spy.used) if id(t) not in given}
     node.touches = tuple(value for value in reached if value.memory > 0)
     node.__dict__.pop("inputs", None)
     tensors = {value: real for value, real in (operands | reached).items() if value.dtype is not None}
@@ -146,7 +146,7 @@ def note_reach(recorder: NodeBuilder, node: Node, operands: Operands, spy: Spy, 
     for value in node.touches:
         if value.live is None or value.live.role == "placeholder":
             recorder.lose(
-                place,
+                site,
                 f"the function called there reaches {f'`{value.name}`' if value.name else 'a tensor'}, made at "
                 f"{value.site.source}, on its own. Pass it to that function as an argument",
             )

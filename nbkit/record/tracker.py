@@ -18,7 +18,7 @@ from nbkit.record import naming
 from nbkit.record.holders import size_of
 from nbkit.record.unseen import Exposed, Updates
 from nbkit.source import syntax
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def new_value(tensor: torch.Tensor, site: Site) -> Value:
@@ -105,14 +105,14 @@ class Tracker:
         if self.known(tensor):
             del self.table[id(tensor)]
 
-    def value_of(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:
+    def value_of(self, tensor: torch.Tensor, site: CodeSite, module: ModuleInfo | None = None) -> Value:
         value = self.known(tensor)
         if value is None:
-            return self.first_sight(tensor, place, module)
+            return self.first_sight(tensor, site, module)
         if value.tracked.version is not None and (version := compat.version(tensor)) != value.tracked.version:
             if value.live is None and value.memory > 0 and value.memory not in self.written:
                 # Changed while nothing was recorded, so no node makes what it holds now.
-                now = self.first_sight(tensor, place, module)
+                now = self.first_sight(tensor, site, module)
                 if now.live is not None:
                     now.live.behind = (value.tracked,)
                 return now
@@ -120,36 +120,36 @@ class Tracker:
             value.tracked.keep(None)
         return value
 
-    def first_sight(self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None = None) -> Value:
+    def first_sight(self, tensor: torch.Tensor, site: CodeSite, module: ModuleInfo | None = None) -> Value:
         if isinstance(tensor, compat.FakeTensor) and not hasattr(tensor, "has_no_value"):
-            return self.lose(tensor, place, "it uses a tensor that escaped from a function run in graph mode")
+            return self.lose(tensor, site, "it uses a tensor that escaped from a function run in graph mode")
         if compat.is_transformed(tensor):
-            return self.lose(tensor, place, "it runs inside a function transform that was not recorded whole")
+            return self.lose(tensor, site, "it runs inside a function transform that was not recorded whole")
         if (escape := self.escaped.pop(id(tensor), None)) and escape[0]() is tensor:
             reason = (
                 f"it uses a tensor that the call at {escape[1].source} made and stored, but did not return"
             )
-            return self.lose(tensor, place, reason)
-        if self._exposed.is_new(tensor) and (value := self._unseen_view(tensor, place)) is not None:
+            return self.lose(tensor, site, reason)
+        if self._exposed.is_new(tensor) and (value := self._unseen_view(tensor, site)) is not None:
             return value
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        owner, name = self._whose(tensor, place, module, is_parameter)
+        owner, name = self._whose(tensor, site, module, is_parameter)
         role: LiveRole
         if owner is not None or is_parameter:
             role = "parameter" if is_parameter else "buffer"
         else:
             role = "leaf" if tensor.requires_grad and tensor.is_leaf else "input"
-        value = self.add_input(tensor, place, role, name)
+        value = self.add_input(tensor, site, role, name)
         assert value.live is not None
         if owner is not None:
             self.seat(value, *owner[:2])
-        elif role == "input" and syntax.built_unseen(place.own, name):
+        elif role == "input" and syntax.built_unseen(site.own, name):
             self.mark_constant(value)
         elif role == "input":
             value.live.behind = self._exposed.behind(tensor, value)
         return value
 
-    def _unseen_view(self, tensor: torch.Tensor, place: Place) -> Value | None:
+    def _unseen_view(self, tensor: torch.Tensor, site: CodeSite) -> Value | None:
         """`torch.Tensor(t)` and `t.as_subclass(...)` make a view of `t` without any mode seeing it."""
         whole = None if hasattr(tensor, "has_no_value") else compat.base_of(tensor)
         if self.known(tensor) or whole is None:
@@ -157,27 +157,27 @@ class Tracker:
         if (base := self.known(whole)) is None:
             if self._exposed.is_new(whole) or not tensor.is_set_to(whole):
                 return None
-            base = self.first_sight(whole, place)
+            base = self.first_sight(whole, site)
         if (base.live and base.live.role != "input") or not tensor.is_set_to(whole):
             return None
-        value = new_value(tensor, place)
+        value = new_value(tensor, site)
         value.memory = base.memory
         self.bind(tensor, value)
-        self.append(Node("as_subclass", torch.Tensor.as_subclass, (base, type(tensor)), {}, value, place))
+        self.append(Node("as_subclass", torch.Tensor.as_subclass, (base, type(tensor)), {}, value, site))
         return value
 
     def _whose(
-        self, tensor: torch.Tensor, place: Place, module: ModuleInfo | None, is_parameter: bool
+        self, tensor: torch.Tensor, site: CodeSite, module: ModuleInfo | None, is_parameter: bool
     ) -> tuple[tuple[ModuleInfo, str, str] | None, str | None]:
         """The module attribute that holds a tensor, or else the variable."""
         # `functional_call` puts the caller's tensors into the module for a moment.
-        swapped = "functional_call" in place.tags
+        swapped = "functional_call" in site.tags
         owner = self.modules.owner_of(tensor, module) if module and not swapped else None
         if owner is not None and owner[2] != "attribute":
             return owner, None
         spaces = naming.namespaces()
         outside = [space for space in spaces if not isinstance(space.get("self"), torch.nn.Module)]
-        name = naming.variable_of(tensor, outside, [spot.frame.text for spot in place.own])
+        name = naming.variable_of(tensor, outside, [frame.frozen.text for frame in site.own])
         if not swapped and (name is None or is_parameter):
             self.meet_modules(spaces)
             if owner := self.modules.owner_of(tensor, module):

@@ -93,8 +93,8 @@ def parsed(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-class Spot:
-    """One instruction of one function, and the syntax around it."""
+class CodeFrame:
+    """A frame that still has its code: one instruction of one function, and the syntax around it."""
 
     def __init__(self, frame: FrameType, source: Source, position: tuple[Any, ...]) -> None:
         self.code, self.source = frame.f_code, source
@@ -105,7 +105,7 @@ class Spot:
         self.span = Span((self.line, start or 0), (end_line or self.line, end or 0))
 
     @cached_property
-    def frame(self) -> Frame:
+    def frozen(self) -> Frame:
         source, (start, end) = self.source, self.span
         text = source.lines[self.line - 1].rstrip("\r\n") if 0 < self.line <= len(source.lines) else ""
         # Python counts columns in UTF-8 bytes.
@@ -134,11 +134,11 @@ LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 _CACHED = 10_000
 _sources: dict[str, Source] = {}
-# By the id of a code object, which the entry keeps alive: its source, positions and spots.
-_functions: dict[int, tuple[CodeType, Source, list[Any], dict[Any, Spot]]] = {}
+# By the id of a code object, which the entry keeps alive: its source, positions and frames.
+_functions: dict[int, tuple[CodeType, Source, list[Any], dict[Any, CodeFrame]]] = {}
 
 
-def spot_of(frame: FrameType) -> Spot:
+def code_frame_of(frame: FrameType) -> CodeFrame:
     """A function's source is read the first time that it runs, so a later edit does not change it."""
     code = frame.f_code
     if id(code) not in _functions:
@@ -146,11 +146,11 @@ def spot_of(frame: FrameType) -> Spot:
             _functions.clear()
             _sources.clear()
         _functions[id(code)] = (code, _source_of(frame), list(code.co_positions()), {})
-    _, source, positions, spots = _functions[id(code)]
+    _, source, positions, code_frames = _functions[id(code)]
     position = positions[max(frame.f_lasti, 0) // 2]
-    if position not in spots:
-        spots[position] = Spot(frame, source, position)
-    return spots[position]
+    if position not in code_frames:
+        code_frames[position] = CodeFrame(frame, source, position)
+    return code_frames[position]
 
 
 def _source_of(frame: FrameType) -> Source:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nbkit.graph.origin import Run
-from nbkit.source.files import FUNCTIONS, LOOPS, Span, Spot, span_of
-from nbkit.source.stack import Place
+from nbkit.source.files import FUNCTIONS, LOOPS, CodeFrame, Span, span_of
+from nbkit.source.stack import CodeSite
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp)
 
@@ -20,23 +20,27 @@ class Loop:
 
     run: Run
     # The calls that led to the function that it is in.
-    callers: tuple[Spot, ...] = ()
+    callers: tuple[CodeFrame, ...] = ()
     syntax: ast.AST | None = None
     file: str = ""
 
-    def holds(self, place: Place) -> bool:
-        if place.run is not self.run or self.syntax is None:
-            return place.run is self.run
-        depth, spots = len(self.callers), place.spots
-        if len(spots) <= depth or spots[:depth] != self.callers or spots[depth].source.file != self.file:
+    def holds(self, site: CodeSite) -> bool:
+        if site.run is not self.run or self.syntax is None:
+            return site.run is self.run
+        depth, code_frames = len(self.callers), site.code_frames
+        if (
+            len(code_frames) <= depth
+            or code_frames[:depth] != self.callers
+            or code_frames[depth].source.file != self.file
+        ):
             return False
         after = getattr(self.syntax, "orelse", None)
-        span = spots[depth].span
+        span = code_frames[depth].span
         return span_of(self.syntax).contains(span) and not (after and span.start >= span_of(after[0]).start)
 
-    def fetches(self, place: Place) -> bool:
+    def fetches(self, site: CodeSite) -> bool:
         """Whether a call that it holds is its iterator's work, which makes the batch and is not the step."""
-        return self._body is not None and not self._body.contains(place.spots[len(self.callers)].span)
+        return self._body is not None and not self._body.contains(site.code_frames[len(self.callers)].span)
 
     @cached_property
     def _body(self) -> Span | None:
@@ -47,29 +51,29 @@ class Loop:
         return None
 
 
-def loops_around(place: Place) -> list[Loop]:
+def loops_around(site: CodeSite) -> list[Loop]:
     """From the whole cell inwards."""
-    found: dict[ast.AST | None, Loop] = {None: Loop(place.run)}
+    found: dict[ast.AST | None, Loop] = {None: Loop(site.run)}
     # A script may be run by a test runner or a launcher, whose loops are none of its own.
-    start = place.spots.index(place.own[0]) if place.own else 0
-    for depth, spot in list(enumerate(place.spots))[start:]:
-        for syntax in loops_of(spot):
-            loop = Loop(place.run, place.spots[:depth], syntax, spot.source.file)
-            if syntax not in found and loop.holds(place):
+    start = site.code_frames.index(site.own[0]) if site.own else 0
+    for depth, frame in list(enumerate(site.code_frames))[start:]:
+        for syntax in loops_of(frame):
+            loop = Loop(site.run, site.code_frames[:depth], syntax, frame.source.file)
+            if syntax not in found and loop.holds(site):
                 found[syntax] = loop
     return list(found.values())
 
 
-def loops_of(spot: Spot) -> list[ast.AST]:
+def loops_of(frame: CodeFrame) -> list[ast.AST]:
     """The loops around an instruction in its own function, outermost first."""
-    around = spot.path[:-1]
+    around = frame.path[:-1]
     start = max((i for i, node in enumerate(around) if isinstance(node, FUNCTIONS)), default=0)
     return [node for node in around[start:] if isinstance(node, (*LOOPS, *_COMPREHENSIONS))]
 
 
-def comes_before(first: Place, second: Place) -> bool:
+def comes_before(first: CodeSite, second: CodeSite) -> bool:
     """Whether a pass that makes both calls is sure to make `first` first."""
-    for one, other in zip(first.spots, second.spots):
+    for one, other in zip(first.code_frames, second.code_frames):
         if one is other:
             continue
         if one.source is not other.source or one.function != other.function:
@@ -78,7 +82,7 @@ def comes_before(first: Place, second: Place) -> bool:
         is_argument = isinstance(other.path[-1], ast.Call) and other.span.contains(one.span)
         return is_argument or (statement is not None and one.span.end <= span_of(statement).start)
     # What a call calls is recorded before it is: an optimizer's closure.
-    return len(first.spots) > len(second.spots)
+    return len(first.code_frames) > len(second.code_frames)
 
 
 def target_of(loop: ast.AST) -> ast.expr | None:

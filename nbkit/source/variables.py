@@ -8,31 +8,31 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from nbkit.graph.origin import Frame, Variable
-from nbkit.source.files import FUNCTIONS, Spot
+from nbkit.source.files import FUNCTIONS, CodeFrame
 
 
-def frames_of(spots: Sequence[Spot]) -> tuple[Frame, ...]:
+def frames_of(code_frames: Sequence[CodeFrame]) -> tuple[Frame, ...]:
     """A layer written by hand runs in `__call__`, which says nothing, so that frame takes its class's name."""
-    frames = [spot.frame for spot in spots]
-    for depth, spot in enumerate(spots):
-        if spot.function == "__call__" and not spot.source.library:
+    frames = [frame.frozen for frame in code_frames]
+    for depth, frame in enumerate(code_frames):
+        if frame.function == "__call__" and not frame.source.library:
             # A base class may hand every call on to the `forward` of the class that matters.
-            inner = spots[min(depth + 1, len(spots) - 1)]
-            *owner, _ = (inner if inner.function == "forward" else spot).code.co_qualname.split(".")
+            inner = code_frames[min(depth + 1, len(code_frames) - 1)]
+            *owner, _ = (inner if inner.function == "forward" else frame).code.co_qualname.split(".")
             if owner and owner[-1].isidentifier():
                 frames[depth] = dataclasses.replace(frames[depth], function=owner[-1])
     return tuple(frames)
 
 
-def variables_of(spots: Sequence[Spot], depth: int) -> tuple[Variable, ...]:
-    """For the call that `spots` end in, whose frame is at `depth` of its stack."""
-    return tuple(_follow(spots, depth, None, None, False))
+def variables_of(code_frames: Sequence[CodeFrame], depth: int) -> tuple[Variable, ...]:
+    """For the call that `code_frames` end in, whose frame is at `depth` of its stack."""
+    return tuple(_follow(code_frames, depth, None, None, False))
 
 
 @functools.lru_cache(maxsize=1024)
-def gives_up_argument(spot: Spot) -> bool:
+def gives_up_argument(frame: CodeFrame) -> bool:
     """Whether the function can reach the call's argument afterwards only through the call's result."""
-    *around, call = spot.path
+    *around, call = frame.path
     if not isinstance(call, ast.Call) or not call.args:
         return False
     given = call.args[0]
@@ -64,12 +64,12 @@ def _reads(node: ast.AST, name: str, before: int) -> bool:
 
 
 def _follow(
-    spots: Sequence[Spot], depth: int, part: int | None, slot: int | None, handed: bool
+    code_frames: Sequence[CodeFrame], depth: int, part: int | None, slot: int | None, handed: bool
 ) -> Iterator[Variable]:
     """Follow `part` of the result outwards. `slot` is its place in the tuple that it travels in, if any."""
-    if not spots or depth < 0:
+    if not code_frames or depth < 0:
         return
-    *around, node = spots[-1].path
+    *around, node = code_frames[-1].path
     while around:
         parent = around[-1]
         if isinstance(parent, ast.Tuple) and slot is None and node in _items(parent):
@@ -84,7 +84,7 @@ def _follow(
         node = around.pop()
     statement = node if isinstance(node, ast.AugAssign) or not around else around[-1]
     if isinstance(statement, (ast.Return, ast.Lambda)):
-        yield from _returned(spots, depth, part, slot, handed)
+        yield from _returned(code_frames, depth, part, slot, handed)
     for target in _targets(statement, node):
         takers = [(target, part, slot)]
         if items := _items(target):
@@ -96,17 +96,19 @@ def _follow(
                 name = item.attr if isinstance(item, ast.Attribute) else getattr(item, "id", "_")
                 if name != "_" and not its_slot:
                     yield Variable(depth, name, its_part, handed, inner)
-            for place in _places_in_result(spots[-1], taker):
+            for place in _places_in_result(code_frames[-1], taker):
                 if place is None or its_slot is None:
-                    yield from _returned(spots, depth, its_part, its_slot if place is None else place, True)
+                    yield from _returned(
+                        code_frames, depth, its_part, its_slot if place is None else place, True
+                    )
 
 
 def _returned(
-    spots: Sequence[Spot], depth: int, part: int | None, slot: int | None, handed: bool
+    code_frames: Sequence[CodeFrame], depth: int, part: int | None, slot: int | None, handed: bool
 ) -> Iterator[Variable]:
     if not slot:
         yield Variable(depth, "", part, handed)
-    yield from _follow(spots[:-1], depth - 1, part, slot, handed)
+    yield from _follow(code_frames[:-1], depth - 1, part, slot, handed)
 
 
 def _targets(statement: ast.AST, value: ast.AST) -> list[ast.expr]:
@@ -123,12 +125,12 @@ def _items(node: ast.AST | None) -> list[ast.expr]:
     return items[: next((i for i, item in enumerate(items) if isinstance(item, ast.Starred)), len(items))]
 
 
-def _places_in_result(spot: Spot, variable: ast.expr) -> set[int | None]:
+def _places_in_result(frame: CodeFrame, variable: ast.expr) -> set[int | None]:
     """Where every later `return` has this variable: None for the whole result, or an index."""
-    function = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), None)
+    function = next((node for node in reversed(frame.path) if isinstance(node, FUNCTIONS)), None)
     text, places = ast.unparse(variable), []
     for statement in _returns(function) if function else ():
-        if statement.value is not None and statement.lineno >= spot.line:
+        if statement.value is not None and statement.lineno >= frame.line:
             parts = [(None, statement.value), *enumerate(_items(statement.value))]
             places.append({place for place, item in parts if ast.unparse(item) == text})
     return set.intersection(*places) if places else set()

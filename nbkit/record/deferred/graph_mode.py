@@ -27,7 +27,7 @@ from nbkit.record.sizes.examples import Meta
 from nbkit.record.sizes.infer import CannotInfer, Output, Question
 from nbkit.record.sizes.symbols import Symbol, number_of
 from nbkit.record.spy import Spy, note_reach
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 class GraphMode(Recorder):
@@ -48,7 +48,7 @@ class GraphMode(Recorder):
         func: Any,
         args: Any,
         kwargs: Any,
-        place: Place,
+        site: CodeSite,
         like: Callable[..., Any] | None = None,
         role: LiveRole | None = None,
         infer: Callable[[Node, Operands], Sequence[Any]] | None = None,
@@ -56,7 +56,7 @@ class GraphMode(Recorder):
     ) -> Any:
         """`like` is a function with the same shapes as `func`; `infer` gives the answers itself."""
         __tracebackhide__ = True
-        node, operands = self.begin(op, func, args, kwargs, place)
+        node, operands = self.begin(op, func, args, kwargs, site)
         node.versions = {
             v.tracked: v.tracked.version
             for v in operands
@@ -68,13 +68,13 @@ class GraphMode(Recorder):
             return self.append(node)
         node.returns_first, node.sends = changes_first, op.role is Role.COLLECTIVE
         try:
-            answers = infer(node, operands) if infer else self._infer(node, operands, like, place)
+            answers = infer(node, operands) if infer else self._infer(node, operands, like, site)
         except Refusal:
             raise
         except Exception as error:
             if isinstance(error, CannotInfer) or any(None in value.shape for value in operands):
                 raise Refusal(
-                    f"Graph mode cannot tell the shape of `{op.name}` at {place.quote()}\n"
+                    f"Graph mode cannot tell the shape of `{op.name}` at {site.quote()}\n"
                     f"The reason: {error if isinstance(error, CannotInfer) else f'a size depends on data ({error})'}.\n"
                     "Record this part with `%immediate_on`, or use `%mode off`."
                 ) from None
@@ -83,36 +83,36 @@ class GraphMode(Recorder):
         first = next(answer for answer in answers if not isinstance(answer, Exception))
         if first is not None and not leaves(first, Output) and not node.opaque:
             if operands:
-                self.reads.guard("layout", op.name, func, node.args, first, place, **node.kwargs)
+                self.reads.guard("layout", op.name, func, node.args, first, site, **node.kwargs)
             return first
         result = self._adopt_all(node, operands, answers, first)
         node.returns_first = changes_first and node.result is not None
         if role == "parameter":
             compat.mark_parameter(result)
-        self.finish(node, None if changes_first else result, place, role)
+        self.finish(node, None if changes_first else result, site, role)
         return None if changes_first else result
 
-    def _infer(self, node: Node, operands: Operands, like: Any, place: Place) -> list[Any]:
+    def _infer(self, node: Node, operands: Operands, like: Any, site: CodeSite) -> list[Any]:
         def contents(value: Value) -> torch.Tensor | None:
-            return None if value.placeholder else self.contents({value: operands[value]}, place)[value]
+            return None if value.placeholder else self.contents({value: operands[value]}, site)[value]
 
         func = like or propagate.returning(node)
         if like is None and not facts(node).known:
-            func = partial(self._spied, node, func, place)
+            func = partial(self._spied, node, func, site)
         question = Question(
             node.op, func, node.args, node.kwargs, self.examples(operands), node.ambient, contents
         )
         is_real = not any(value.placeholder or value.tracked.vague for value in operands)
         return self.recording.inference.answers(question, first_is_real=is_real)
 
-    def _spied(self, node: Node, func: Any, place: Place, /, *args: Any, **kwargs: Any) -> Any:
+    def _spied(self, node: Node, func: Any, site: CodeSite, /, *args: Any, **kwargs: Any) -> Any:
         """Another library's op, on the stand-ins for its operands. Its own kernel may draw, unseen."""
         with Spy() as spy:
             result = func(*args, **kwargs)
         values = [value for value in leaves((node.args, node.kwargs), Value) if value.dtype is not None]
         stand_ins = dict(zip(values, leaves((args, kwargs), torch.Tensor)))
         with compat.without_fakes():
-            note_reach(self, node, stand_ins, spy, place)
+            note_reach(self, node, stand_ins, spy, site)
         node.random = node.random or spy.random or compat.namespace(node.func) is not None
         return result
 
@@ -185,14 +185,14 @@ class GraphMode(Recorder):
                 deferred.about(value, func, args, kwargs) if value.tracked.examples else func(*args, **kwargs)
             )
         if op.name == "format" and args[1] and not value.shape:
-            place = self.recording.stack.place(sys._getframe(3))
-            return func(self.contents({value: args[0]}, place)[value], *args[1:])
+            site = self.recording.stack.site(sys._getframe(3))
+            return func(self.contents({value: args[0]}, site)[value], *args[1:])
         return func(*args, **kwargs) if self._is_current(value, args[0]) else deferred.text(value)
 
     def _is_current(self, value: Value, real: Any) -> bool:
         return not isinstance(real, Deferred) and value.memory not in self.unapplied.written
 
-    def contents(self, operands: Operands, place: Place) -> Operands:
+    def contents(self, operands: Operands, site: CodeSite) -> Operands:
         unknown = [
             value
             for value, real in operands.items()
@@ -203,7 +203,7 @@ class GraphMode(Recorder):
         remembered = self._computed
         self.leave(for_good=False)
         try:
-            computed = realize.evaluate(self.recording, unknown, place, remembered)
+            computed = realize.evaluate(self.recording, unknown, site, remembered)
         finally:
             self.enter()
         self._computed = remembered
@@ -285,13 +285,13 @@ class GraphMode(Recorder):
         self.tracker.bind(gradient, node.result)
         return gradient
 
-    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, place: Place) -> Any:
+    def deepcopy(self, op: Op, func: Any, args: Any, kwargs: Any, site: CodeSite) -> Any:
         source = args[0]
-        tracked = self.value_of(source, place).requires_grad
+        tracked = self.value_of(source, site).requires_grad
         role: LiveRole | None = (
             "parameter" if isinstance(source, torch.nn.Parameter) else "leaf" if tracked else None
         )
-        copied = self.compute(op, primitives.deepcopy, (source,), {}, place, like=_like_deepcopy, role=role)
+        copied = self.compute(op, primitives.deepcopy, (source,), {}, site, like=_like_deepcopy, role=role)
         copied.value.tracked.copied = True
         return copied
 

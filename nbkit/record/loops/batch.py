@@ -17,7 +17,7 @@ from nbkit.record.loops.handed import Batch, Handed, Item
 from nbkit.record.loops.passes import differentiates, overwrites, place_of
 from nbkit.source import loops
 from nbkit.source.files import FUNCTIONS
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 _PICKS = ("getitem", "index_select", "narrow", "select", "take")
 
@@ -80,11 +80,11 @@ class Batches:
         ]
         # People write a model's input before its target, whichever the loop happened to make first.
         as_made = meets == sorted(meets)
-        for place, value in enumerate(values):
+        for site, value in enumerate(values):
             # Inputs are recorded as they are first used, which says nothing of their order in a batch.
             made = value in self._sliced or (value.live is not None and value.live.constant)
             known = (made and as_made) or _stands_out(value, values)
-            yield Field(value, (place,) if known else None, number)
+            yield Field(value, (site,) if known else None, number)
 
     def _differs(self, value: Value) -> bool:
         first = next(iter(self._users[value]), None)
@@ -203,11 +203,11 @@ class Batches:
         if path and isinstance(path[-1], str):
             return path[-1]
         for user in self._users[value] if len(path) == 1 else ():
-            for spot in place_of(user).own:
-                function = next((node for node in reversed(spot.path) if isinstance(node, FUNCTIONS)), None)
+            for frame in place_of(user).own:
+                function = next((node for node in reversed(frame.path) if isinstance(node, FUNCTIONS)), None)
                 target = next(loops.unpackings(function), None) if function else None
                 element = dict(enumerate(target.elts if target else ())).get(int(path[0]))
-                if isinstance(element, ast.Name) and target and target.lineno < spot.line:
+                if isinstance(element, ast.Name) and target and target.lineno < frame.line:
                     return element.id
         return "_".join(["batch", *map(str, path)])
 
@@ -284,7 +284,7 @@ class Batches:
     def _converted(self, value: Value, batches: Sequence[Batch]) -> Path | None:
         """The path of the array in `torch.from_numpy(array)`, if the loop was handed that array."""
         site = value.site
-        call = site.own[-1].path[-1] if isinstance(site, Place) and site.own else None
+        call = site.own[-1].path[-1] if isinstance(site, CodeSite) and site.own else None
         if not (isinstance(call, ast.Call) and call.args and isinstance(call.args[0], ast.Name)):
             return None
         name = call.args[0].id

@@ -219,10 +219,14 @@ class _Cut:
         depth = len(self.steps.loop.callers)
         names = {name: value for name, value in self.whole.names.items() if program.is_state(value)}
         for node in program.nodes:
-            spots = place_of(node).spots if node in self.step.part else ()
-            own = node.kind is Kind.INPUT or len(spots) <= depth + 1 or node.source.function == "<module>"
+            code_frames = place_of(node).code_frames if node in self.step.part else ()
+            own = (
+                node.kind is Kind.INPUT or len(code_frames) <= depth + 1 or node.source.function == "<module>"
+            )
             own = own or not any(
-                v.name and not spot.source.library for v in node.outputs for spot in spots[depth + 1 :]
+                v.name and not frame.source.library
+                for v in node.outputs
+                for frame in code_frames[depth + 1 :]
             )
             for value in node.outputs if own and not node.quiet else ():
                 if (name := self.batches.names.get(value, value.name)) and value.memory > 0:

@@ -23,8 +23,8 @@ from nbkit.graph.node import Node, Value
 from nbkit.graph.step import Path, uncounted
 from nbkit.record import naming
 from nbkit.source import loops
-from nbkit.source.files import Spot
-from nbkit.source.stack import Place
+from nbkit.source.files import CodeFrame
+from nbkit.source.stack import CodeSite
 
 # A batch with more fields than this is rather a data set.
 _WIDEST = 64
@@ -66,16 +66,16 @@ class Handed:
         tensors = [(path, weakref.ref(t)) for path, t, _, _ in _walk(batch) if isinstance(t, torch.Tensor)]
         self._loaded.append((id(dataset), tensors))
 
-    def note(self, node: Node, place: Place, known: Callable[[object], Value | None]) -> None:
+    def note(self, node: Node, site: CodeSite, known: Callable[[object], Value | None]) -> None:
         """`node` computes gradients, and is being recorded."""
         batches = list(self._from_loaders(known)) if self._loaded else []
         frame: FrameType | None = sys._getframe()
-        for spot in reversed(place.own):
-            while frame is not None and frame.f_code is not spot.code:
+        for code_frame in reversed(site.own):
+            while frame is not None and frame.f_code is not code_frame.code:
                 frame = frame.f_back
             if frame is None:
                 break
-            if targets := _targets(spot):
+            if targets := _targets(code_frame):
                 variables = naming.locals_of(frame)
                 for source, target, reassigned, replaced in targets:
                     filled = _filled(target, variables, frame.f_globals)
@@ -109,9 +109,9 @@ def _key(node: Node) -> Tracked | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _targets(spot: Spot) -> list[tuple[ast.AST, ast.expr, frozenset[str], frozenset[str]]]:
+def _targets(frame: CodeFrame) -> list[tuple[ast.AST, ast.expr, frozenset[str], frozenset[str]]]:
     """Each source of a batch with its variables, those that are assigned again, and those that lose their item."""
-    around = loops.loops_of(spot)
+    around = loops.loops_of(frame)
     found = [(loop, loop, target) for loop in around if (target := loops.target_of(loop)) is not None]
     found += [(loop, target, target) for loop in around[-1:] for target in loops.unpackings(loop)]
     return [

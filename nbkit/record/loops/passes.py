@@ -18,9 +18,9 @@ from nbkit.graph.node import HOOKS, Kind, Node, Value
 from nbkit.graph.ops import plain
 from nbkit.graph.program import Program
 from nbkit.record.loops.handed import Batch, Handed
-from nbkit.source.files import Spot
+from nbkit.source.files import CodeFrame
 from nbkit.source.loops import Loop, comes_before, loops_around
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 # What a node does in its pass: where it is called, its op, and how often the pass had been there before.
 Part = tuple[int, str, int]
@@ -33,15 +33,15 @@ _FILLS = ("fill", "zero")
 _SWITCHES = ("requires_grad_", "set_requires_grad")
 
 
-def place_of(node: Node) -> Place:
-    assert isinstance(node.site, Place)
+def place_of(node: Node) -> CodeSite:
+    assert isinstance(node.site, CodeSite)
     return node.site
 
 
 def ran(node: Node) -> bool:
     """A node that only stands for a value is wherever that is first used, and tells nothing about passes."""
     stands_in = node.kind is Kind.INPUT or (node.kind is Kind.LOST and bool(node.outputs))
-    return isinstance(node.site, Place) and not stands_in
+    return isinstance(node.site, CodeSite) and not stands_in
 
 
 def differentiates(node: Node) -> bool:
@@ -67,15 +67,15 @@ class Training:
         self.gradients = [node for node in self.nodes if differentiates(node) and not node.error]
         self.trained = {-memory for node in self.gradients for memory in node.writes if memory < 0}
         self.trained.update(v.memory for node in self.gradients for v in node.inputs if v.live)
-        self._lines: dict[Place, int] = {}
-        self._stacks: dict[tuple[Spot, ...], int] = {}
+        self._lines: dict[CodeSite, int] = {}
+        self._stacks: dict[tuple[CodeFrame, ...], int] = {}
 
     def line(self, node: Node) -> int:
         """A number for the node's call stack. A module made anew in each pass has new places, and one stack."""
-        place = place_of(node)
-        if place not in self._lines:
-            self._lines[place] = self._stacks.setdefault(place.spots, len(self._stacks))
-        return self._lines[place]
+        site = place_of(node)
+        if site not in self._lines:
+            self._lines[site] = self._stacks.setdefault(site.code_frames, len(self._stacks))
+        return self._lines[site]
 
     def updates(self, node: Node) -> bool:
         """Whether it changes weights: an optimizer's step, or a write by hand."""
@@ -85,9 +85,9 @@ class Training:
         return steps_optimizer(node) or (by_hand and not self.trained.isdisjoint(node.writes))
 
     @cached_property
-    def followed_by(self) -> dict[Place, Place]:
+    def followed_by(self) -> dict[CodeSite, CodeSite]:
         """For each backward pass, the update that usually comes next in its own cell."""
-        counts: dict[Place, Counter[Place]] = defaultdict(Counter)
+        counts: dict[CodeSite, Counter[CodeSite]] = defaultdict(Counter)
         waiting: list[Node] = []
         for node in self.nodes:
             if self.updates(node):
@@ -98,7 +98,7 @@ class Training:
                 waiting.append(node)
             if steps_optimizer(node) and differentiates(node):
                 counts[place_of(node)][place_of(node)] += 1
-        return {place: updates.most_common(1)[0][0] for place, updates in counts.items()}
+        return {site: updates.most_common(1)[0][0] for site, updates in counts.items()}
 
     def has_effect(self, node: Node) -> bool:
         if node.kind in (Kind.BACKWARD, Kind.UPDATE):
@@ -246,11 +246,11 @@ def _loops_that_train(training: Training, anchor: Node) -> list[Loop]:
     """The loops around a backward pass, as far in as the one whose pass is a step."""
     pairs = training.followed_by
 
-    def shared(place: Place) -> list[Loop]:
+    def shared(site: CodeSite) -> list[Loop]:
         return [
             loop
-            for loop in loops_around(place)
-            if loop.holds(pairs.get(place, place)) and not loop.fetches(place)
+            for loop in loops_around(site)
+            if loop.holds(pairs.get(site, site)) and not loop.fetches(site)
         ]
 
     own = shared(place_of(anchor))
@@ -315,27 +315,27 @@ def _rounds(training: Training, loop: Loop, ends: set[Node], starts: Container[N
     holds, fetches = cache(loop.holds), cache(loop.fetches)
 
     @cache
-    def inner_loops(update: Place) -> list[Loop]:
+    def inner_loops(update: CodeSite) -> list[Loop]:
         around = loops_around(update)
         return around[around.index(loop) + 1 :] if loop in around else []
 
     @cache
-    def starts_anew(place: Place, update: Place, again: bool) -> bool:
-        if not holds(place) or fetches(place):
+    def starts_anew(site: CodeSite, update: CodeSite, again: bool) -> bool:
+        if not holds(site) or fetches(site):
             return True
-        back = (again and place.spots == update.spots) or comes_before(place, update)
-        return back and not any(inner.holds(place) for inner in inner_loops(update))
+        back = (again and site.code_frames == update.code_frames) or comes_before(site, update)
+        return back and not any(inner.holds(site) for inner in inner_loops(update))
 
     current, update = Stretch(training), None
     for node in training.nodes:
-        place = place_of(node)
+        site = place_of(node)
         again = node in ends and update is not None and node.op == update.op
-        if update and (node in starts or starts_anew(place, place_of(update), again)):
+        if update and (node in starts or starts_anew(site, place_of(update), again)):
             yield current
             current, update = Stretch(training), None
-        if place.run is loop.run:
+        if site.run is loop.run:
             current.nodes.append(node)
-            if holds(place) and not fetches(place):
+            if holds(site) and not fetches(site):
                 current.body.append(node)
         update = node if node in ends else update
     if update:

@@ -21,8 +21,8 @@ def scaled_steps(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Node]]]:
     """Each optimizer step that a scaler took, with the guards on the flags that it read first."""
     reads: list[Node] = []
     for node in nodes:
-        spots = place_of(node).spots
-        if not spots or spots[-1].package != _SCALER:
+        code_frames = place_of(node).code_frames
+        if not code_frames or code_frames[-1].package != _SCALER:
             continue
         if node.guard is not None and node.guard.what == "value":
             reads.append(node)

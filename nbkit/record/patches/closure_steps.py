@@ -21,14 +21,14 @@ from nbkit.record.closures import capture
 from nbkit.record.immediate import Immediate
 from nbkit.record.recorder import Recorder
 from nbkit.record.spy import Spy, note_reach
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 Closure = Callable[[], object]
 
 
 def step_with_closure(
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     optimizer: Optimizer,
     step: Callable[[Closure], object],
     closure: Closure,
@@ -38,19 +38,19 @@ def step_with_closure(
     parameter = inspect.signature(method).parameters.get("closure")
     optional = parameter is not None and parameter.default is None
     if optional and method.__module__.startswith("torch.optim."):
-        return _torchs_own(recorder, place, optimizer, step, closure)
+        return _torchs_own(recorder, site, optimizer, step, closure)
     own = _own_tensors(recorder, optimizer)
     if optional and isinstance(recorder, Immediate):
-        node, result = _watched(recorder, place, optimizer, step, closure)
+        node, result = _watched(recorder, site, optimizer, step, closure)
     else:
         call = (optimizer, "step", closure)
-        result = record_call(recorder, "step", primitives.call_method, call, {}, place, like=_call_closure)
-        node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
+        result = record_call(recorder, "step", primitives.call_method, call, {}, site, like=_call_closure)
+        node = next(node for node in reversed(recorder.recording.nodes) if node.site is site and node.opaque)
     node.kind = Kind.UPDATE
     if node.opaque:
         own |= _own_tensors(recorder, optimizer)
         node.touches = tuple(value for value in node.touches if id(value.tracked.ref()) not in own)
-        recorder.recording.handed.note(node, place, recorder.tracker.known)
+        recorder.recording.handed.note(node, site, recorder.tracker.known)
     return node, result
 
 
@@ -63,7 +63,7 @@ def _own_tensors(recorder: Recorder, optimizer: Optimizer) -> dict[int, torch.Te
 
 def _torchs_own(
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     optimizer: Optimizer,
     step: Callable[[Closure], object],
     closure: Closure,
@@ -77,13 +77,13 @@ def _torchs_own(
             with torch.enable_grad():
                 result = _recorded(recorder, closure)
         return recorder.effect(
-            Kind.UPDATE, "step", primitives.call_method, (optimizer, "step"), {}, place
+            Kind.UPDATE, "step", primitives.call_method, (optimizer, "step"), {}, site
         ), result
 
 
 def _watched(
     recorder: Immediate,
-    place: Place,
+    site: CodeSite,
     optimizer: Optimizer,
     step: Callable[[Closure], object],
     closure: Closure,
@@ -108,13 +108,13 @@ def _watched(
             result = step(watched)
         again = capture(closure, recorder.tracker.known) if calls > len(losses) else None
         call = (optimizer, "step", Built(_answering, (losses, again)))
-        node, operands = recorder.begin(Op("step"), primitives.call_method, call, {}, place)
+        node, operands = recorder.begin(Op("step"), primitives.call_method, call, {}, site)
         if again is None:
             recorder.append(node)
             return node, result
         node.opaque, node.random = True, spy.random
-        note_reach(recorder, node, operands, spy, place)
-        return node, recorder.record(node, operands, result, place)
+        note_reach(recorder, node, operands, spy, site)
+        return node, recorder.record(node, operands, result, site)
 
 
 def _answering(losses: list[object], closure: Closure | None) -> Closure:

@@ -18,7 +18,7 @@ from nbkit.graph.structure import leaves
 from nbkit.record.collectives import record_collective
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 # A barrier is not among these: it orders what Python does, and that happens once.
 _GROUP_CALLS = ("allreduce", "allgather", "all_", "alltoall", "broadcast", "gather", "scatter", "reduce")
@@ -41,28 +41,30 @@ def install(patches: Patches) -> None:
         patches.wrap(DistributedDataParallel, "forward", _unknown_forward)
 
 
-def _unknown_forward(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
-    recorder.lose(place, f"nbkit cannot follow the `DistributedDataParallel` of torch {torch.__version__}")
+def _unknown_forward(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
+    recorder.lose(site, f"nbkit cannot follow the `DistributedDataParallel` of torch {torch.__version__}")
     return original(*args, **kwargs)
 
 
-def _group_call(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _group_call(
+    name: str, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A recorded collective reaches its group with the recorder set aside, so this one was not recorded."""
     recorder.lose(
-        place, f"it calls a process group's `{name}` itself. Use the functions of `torch.distributed`"
+        site, f"it calls a process group's `{name}` itself. Use the functions of `torch.distributed`"
     )
     return original(*args, **kwargs)
 
 
-def _broadcast_state(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _broadcast_state(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
     with compat.set_aside(recorder):
-        return record_collective(recorder, _BROADCAST, original, args, kwargs, place)
+        return record_collective(recorder, _BROADCAST, original, args, kwargs, site)
 
 
-def _construct(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> None:
+def _construct(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> None:
     if not recorder.runs:
         raise Refusal(
-            f"`DistributedDataParallel` needs the values of the weights at {place.quote()}\n"
+            f"`DistributedDataParallel` needs the values of the weights at {site.quote()}\n"
             "Wrap the model after `%mode off` or `%immediate_on`."
         )
     original(*args, **kwargs)
@@ -70,7 +72,7 @@ def _construct(recorder: Recorder, place: Place, original: Any, *args: Any, **kw
 
 def _before_forward(
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     original: Any,
     ddp: DistributedDataParallel,
     /,
@@ -78,32 +80,32 @@ def _before_forward(
     **kwargs: Any,
 ) -> Any:
     with compat.set_aside(recorder):
-        _record(recorder, place, ddp, compat.prepare_ddp, "prepare_for_forward")
+        _record(recorder, site, ddp, compat.prepare_ddp, "prepare_for_forward")
         if not recorder.runs:
             return args, kwargs
         moved = original(ddp, *args, **kwargs)
     before, after = (list(map(id, leaves(tree, torch.Tensor))) for tree in ((args, kwargs), moved))
     if before != after:
-        recorder.lose(place, "`DistributedDataParallel` moved its inputs. Move them to its device yourself")
+        recorder.lose(site, "`DistributedDataParallel` moved its inputs. Move them to its device yourself")
     return moved
 
 
 def _after_forward(
-    recorder: Recorder, place: Place, original: Any, ddp: DistributedDataParallel, output: Any
+    recorder: Recorder, site: CodeSite, original: Any, ddp: DistributedDataParallel, output: Any
 ) -> Any:
     with compat.set_aside(recorder):
-        _record(recorder, place, ddp, compat.arm_ddp, "prepare_for_backward")
+        _record(recorder, site, ddp, compat.arm_ddp, "prepare_for_backward")
         return original(ddp, output) if recorder.runs else output
 
 
-def _record(recorder: Recorder, place: Place, ddp: DistributedDataParallel, func: Any, name: str) -> None:
+def _record(recorder: Recorder, site: CodeSite, ddp: DistributedDataParallel, func: Any, name: str) -> None:
     """Around its module's forward, DDP sends out the buffers and arms the hooks that average gradients."""
-    buffers = tuple(recorder.value_of(buffer, place) for buffer in ddp.module.buffers())
+    buffers = tuple(recorder.value_of(buffer, site) for buffer in ddp.module.buffers())
     if not (buffers or torch.is_grad_enabled()):
         return
     if option := compat.unusual_ddp_option(ddp):
-        recorder.lose(place, f"`DistributedDataParallel` does not replay with `{option}`")
-    node = recorder.effect(Kind.OP, name, func, (ddp, ddp.require_backward_grad_sync), {}, place)
+        recorder.lose(site, f"`DistributedDataParallel` does not replay with `{option}`")
+    node = recorder.effect(Kind.OP, name, func, (ddp, ddp.require_backward_grad_sync), {}, site)
     node.sends, node.touches = True, buffers
     node.writes = (HOOKS, *(buffer.memory for buffer in buffers))
     node.__dict__.pop("inputs", None)

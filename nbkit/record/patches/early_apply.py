@@ -21,21 +21,21 @@ from nbkit.record.builder import ambient
 from nbkit.record.calls import record_call
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder, active
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 class _Applying(threading.local):
     """The call that has asked for its context and not yet for its `forward`."""
 
-    call: tuple[type, Recorder, Place, Ambient] | None = None
+    call: tuple[type, Recorder, CodeSite, Ambient] | None = None
 
 
 def install(patches: Patches) -> None:
     applying = _Applying()
 
     def context_class(cls: type) -> Any:
-        if (recorder := active()) is not None and not (place := recorder.place()).hidden:
-            applying.call = (cls, recorder, place, ambient())
+        if (recorder := active()) is not None and not (site := recorder.site()).hidden:
+            applying.call = (cls, recorder, site, ambient())
         return _lookup(cls, compat.CONTEXT_CLASS)
 
     def forward(cls: type) -> Any:
@@ -64,7 +64,7 @@ def _assign(name: str, cls: type, item: Any) -> None:
 def _forward(
     cls: type,
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     outside: Ambient,
     forward: Callable[..., Any],
     *args: Any,
@@ -77,7 +77,7 @@ def _forward(
     name, apply = f"{cls.__name__}.apply", partial(compat.apply_function, cls)
     if not recorder.runs:
         with torch.set_grad_enabled(outside.grad):
-            return record_call(recorder, name, apply, given, kwargs, place)
+            return record_call(recorder, name, apply, given, kwargs, site)
     operands = leaves((given, kwargs), torch.Tensor)
 
     def run() -> Any:
@@ -91,8 +91,8 @@ def _forward(
 
     with compat.set_aside(recorder):
         tracked = outside.grad and any(operand.requires_grad for operand in operands)
-    result = record_call(recorder, name, apply, given, kwargs, place, call=run)
-    node = next(node for node in reversed(recorder.recording.nodes) if node.site is place and node.opaque)
+    result = record_call(recorder, name, apply, given, kwargs, site, call=run)
+    node = next(node for node in reversed(recorder.recording.nodes) if node.site is site and node.opaque)
     node.ambient = outside
     with compat.set_aside(recorder):
         for value in node.outputs if tracked else ():

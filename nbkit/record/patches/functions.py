@@ -14,7 +14,7 @@ from nbkit.record.calls import record_call
 from nbkit.record.patches import early_apply
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def install(patches: Patches) -> None:
@@ -30,19 +30,19 @@ def install(patches: Patches) -> None:
         patches.wrap(scripted, "__call__", _scripted)
 
 
-def _whole(op: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _whole(op: str, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    return record_call(recorder, op, original, args, kwargs, place)
+    return record_call(recorder, op, original, args, kwargs, site)
 
 
 def _custom_function(
-    recorder: Recorder, place: Place, original: Any, cls: Any, *args: Any, **kwargs: Any
+    recorder: Recorder, site: CodeSite, original: Any, cls: Any, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
-    return record_call(recorder, f"{cls.__name__}.apply", partial(original, cls), args, kwargs, place)
+    return record_call(recorder, f"{cls.__name__}.apply", partial(original, cls), args, kwargs, site)
 
 
-def _scripted(recorder: Recorder, place: Place, original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+def _scripted(recorder: Recorder, site: CodeSite, original: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
     """TorchScript runs its ops in C++, out of every mode's sight."""
     __tracebackhide__ = True
     scope = recorder.recording.stack.scope
@@ -52,7 +52,7 @@ def _scripted(recorder: Recorder, place: Place, original: Any, code: Any, *args:
     def script(state: Any, *args: Any, **kwargs: Any) -> Any:
         return original(code, *args, **kwargs)
 
-    result = record_call(recorder, "script", script, (state, *args), kwargs, place)
+    result = record_call(recorder, "script", script, (state, *args), kwargs, site)
     node = recorder.recording.nodes[-1]
     if node.op == "script":
         if not recorder.runs:

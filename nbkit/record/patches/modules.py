@@ -29,7 +29,7 @@ from nbkit.record.shortcut import Shortcut
 from nbkit.record.spy import Spy
 from nbkit.record.tracker import new_value
 from nbkit.source.constructors import made_at
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 from nbkit.source.variables import gives_up_argument
 
 
@@ -43,11 +43,13 @@ def install(patches: Patches) -> None:
     patches.wrap(Module, compat.MODULE_CONVERSION, _convert)
 
 
-def _construct(recorder: Recorder, place: Place, original: Any, module: Module, /, *a: Any, **k: Any) -> None:
+def _construct(
+    recorder: Recorder, site: CodeSite, original: Any, module: Module, /, *a: Any, **k: Any
+) -> None:
     """A layer with no weights makes no node, but a report may have to point at its constructor."""
     original(module, *a, **k)
     if type(module).__module__.startswith("torch.nn"):
-        made_at[module] = place
+        made_at[module] = site
 
 
 def _calling(original: Any, patches: Patches) -> Any:
@@ -62,33 +64,33 @@ def _calling(original: Any, patches: Patches) -> Any:
             return original(module, *args, **kwargs)
         stack, tracker = recorder.recording.stack, recorder.tracker
         info = tracker.modules.get(module) or _meet(recorder, module)
-        place = stack.place(_getframe(1), info)
+        site = stack.site(_getframe(1), info)
         base, scope = stack.base, stack.scope
         if scope is None and recorder.rebound:
             _read_buffers_anew(recorder, (args, kwargs))
         if type(recorder) is GraphMode and isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
-            _refuse_lazy(module, place)
+            _refuse_lazy(module, site)
         try:
             training, plain = module.__dict__["training"], is_torchs and compat.only_forwards(module)
         except KeyError:
             training, plain = module.training, False
-        own = Scope(info, scope, place, training)
+        own = Scope(info, scope, site, training)
         # Two frames fewer to run, and to walk for each op.
         run = module.forward if plain else partial(original, module)
         try:
-            stack.base, stack.scope, stack.module_call = place, own, code
+            stack.base, stack.scope, stack.module_call = site, own, code
             result = run(*args, **kwargs) if kwargs else run(*args)
         except Exception as error:
-            _blame_layer(recorder, module, error, (args, kwargs), place)
+            _blame_layer(recorder, module, error, (args, kwargs), site)
             raise
         finally:
             stack.base, stack.scope = base, scope
         value = tracker.known(result)
         own.result = value.tracked if value is not None else _identities(recorder, result)
         if args and result is args[0] and value is not None:
-            _note_passing(recorder, own, place)
-        if place.target is not None:
-            tracker.name_result(place.target, result, place.target_is_top)
+            _note_passing(recorder, own, site)
+        if site.target is not None:
+            tracker.name_result(site.target, result, site.target_is_top)
         return result
 
     code, is_torchs = call.__code__, original is compat.PLAIN_CALL
@@ -113,15 +115,15 @@ def _identities(recorder: Recorder, result: object) -> tuple[tuple[Tracked, ...]
     return tuple(found)
 
 
-def _note_passing(recorder: Recorder, scope: Scope, place: Place) -> None:
+def _note_passing(recorder: Recorder, scope: Scope, site: CodeSite) -> None:
     """A call that returns its argument, as `nn.Identity` does, may have no node to be found by."""
     scope.passed_on, nodes = True, recorder.recording.nodes
     if scope.parent is not None:
         scope.parent.passing += (scope,)
-        scope.taken_over = place.stretch.caller is not None and gives_up_argument(place.stretch.caller)
+        scope.taken_over = site.tail.caller is not None and gives_up_argument(site.tail.caller)
     elif not (nodes and nodes[-1].scope and nodes[-1].scope.outermost is scope):
         with compat.set_aside(recorder):
-            node = recorder.effect(Kind.SETTING, "pass", primitives.nothing, (), {}, place)
+            node = recorder.effect(Kind.SETTING, "pass", primitives.nothing, (), {}, site)
         node.scope, node.quiet = scope, True
 
 
@@ -140,17 +142,19 @@ def _meet(recorder: Recorder, module: Module) -> ModuleInfo:
     return info
 
 
-def _refuse_lazy(module: Any, place: Place) -> None:
+def _refuse_lazy(module: Any, site: CodeSite) -> None:
     if module.has_uninitialized_params():
         raise Refusal(
             f"`{type(module).__name__}` draws its weights at its first call, which graph mode cannot put off: "
-            f"{place.quote()}\nCall it once with `%mode off` or `%immediate_on` first."
+            f"{site.quote()}\nCall it once with `%mode off` or `%immediate_on` first."
         )
 
 
-def _blame_layer(recorder: Recorder, module: Module, error: Exception, arguments: Any, place: Place) -> None:
+def _blame_layer(
+    recorder: Recorder, module: Module, error: Exception, arguments: Any, site: CodeSite
+) -> None:
     """A library's layer rejected its input in Python, before any op failed: `LSTM` checks its state."""
-    if isinstance(error, Refusal) or hasattr(error, "nbkit_report") or place.hidden:
+    if isinstance(error, Refusal) or hasattr(error, "nbkit_report") or site.hidden:
         return
     entry = error.__traceback__
     while entry is not None:
@@ -159,9 +163,9 @@ def _blame_layer(recorder: Recorder, module: Module, error: Exception, arguments
             return
         entry = entry.tb_next
     with compat.set_aside(recorder):
-        node, operands = recorder.begin(Op(type(module).__name__), None, arguments[0], arguments[1], place)
+        node, operands = recorder.begin(Op(type(module).__name__), None, arguments[0], arguments[1], site)
         own = [tensor for _, _, tensor in naming.tensors_of(module)]
-        node.touches = tuple(recorder.value_of(tensor, place) for tensor in own)
+        node.touches = tuple(recorder.value_of(tensor, site) for tensor in own)
         recorder.fail(node, error, operands | dict(zip(node.touches, own)))
 
 
@@ -180,14 +184,14 @@ def _assigning(original: Any) -> Any:
 
 
 def _assign_number(
-    recorder: Recorder, place: Place, original: Any, module: Module, name: str, new: float
+    recorder: Recorder, site: CodeSite, original: Any, module: Module, name: str, new: float
 ) -> None:
     old = vars(module).get(name, getattr(type(module), name, None))
     original(module, name, new)
-    functions = {spot.function for spot in place.stretch.spots}
+    functions = {frame.function for frame in site.tail.code_frames}
     in_forward = recorder.recording.stack.scope is not None or "forward" in functions
     if in_forward and "__init__" not in functions and isinstance(old, int | float | np.number | None):
-        recorder.reads.number(module, name, old, new, place)
+        recorder.reads.number(module, name, old, new, site)
 
 
 def _in_fake_call() -> bool:
@@ -196,7 +200,7 @@ def _in_fake_call() -> bool:
 
 def _register_buffer(
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     original: Any,
     module: Module,
     name: str,
@@ -206,12 +210,12 @@ def _register_buffer(
     def register(module: Module, name: str, tensor: Any) -> None:
         original(module, name, tensor, persistent)
 
-    _assign(recorder, place, register, module, name, tensor, registers=True)
+    _assign(recorder, site, register, module, name, tensor, registers=True)
 
 
 def _assign(
     recorder: Recorder,
-    place: Place,
+    site: CodeSite,
     original: Any,
     module: Module,
     name: str,
@@ -221,7 +225,8 @@ def _assign(
     tracker, old = recorder.tracker, primitives.get_attribute(module, name)
     before = tracker.known(old)
     constructing = recorder.recording.stack.scope is None and (
-        (registers and old is None) or any(spot.function == "__init__" for spot in place.stretch.spots[-3:])
+        (registers and old is None)
+        or any(frame.function == "__init__" for frame in site.tail.code_frames[-3:])
     )
     with compat.set_aside(recorder):
         if (
@@ -240,14 +245,14 @@ def _assign(
                 tracker.seat(value, info, name)
             return
         if before is None and isinstance(old, torch.Tensor):
-            before = recorder.value_of(old, place)
+            before = recorder.value_of(old, site)
         _read_through_module(recorder, before, module, name)
         original(module, name, tensor)
         if isinstance(recorder, GraphMode):
             primitives.set_attribute(module, name, old)
             recorder.overlay(module, name, tensor)
         node = recorder.effect(
-            Kind.SETTING, "set_attribute", primitives.set_attribute, (module, name, tensor), {}, place
+            Kind.SETTING, "set_attribute", primitives.set_attribute, (module, name, tensor), {}, site
         )
         # The old tensor has to be read before it is replaced.
         node.touches = (before,) if before is not None and before.live is not None else ()
@@ -273,10 +278,10 @@ def _read_buffers_anew(recorder: Recorder, arguments: Any) -> None:
     rebound.clear()
 
 
-def _train(recorder: Recorder, place: Place, original: Any, module: Module, mode: bool = True) -> Module:
+def _train(recorder: Recorder, site: CodeSite, original: Any, module: Module, mode: bool = True) -> Module:
     with compat.set_aside(recorder):
         result = original(module, mode)
-        recorder.effect(Kind.SETTING, "train" if mode else "eval", original, (module, mode), {}, place)
+        recorder.effect(Kind.SETTING, "train" if mode else "eval", original, (module, mode), {}, site)
     return result
 
 
@@ -286,30 +291,30 @@ def _read_training(module: Module) -> bool:
         raise AttributeError("training")
     training = module.__dict__["training"]
     recorder = active()
-    if recorder is not None and not (place := recorder.place()).hidden and place.stretch.branches_on_training:
+    if recorder is not None and not (site := recorder.site()).hidden and site.tail.branches_on_training:
         scope = recorder.recording.stack.scope
         if scope is None:
             # No op here would carry the flag, so a node has to.
-            node = recorder.effect(Kind.SETTING, "training", primitives.nothing, (), {}, place)
+            node = recorder.effect(Kind.SETTING, "training", primitives.nothing, (), {}, site)
             info = recorder.tracker.modules.get(module) or _meet(recorder, module)
-            scope = node.scope = Scope(info, None, place, training)
+            scope = node.scope = Scope(info, None, site, training)
             node.quiet = True
         if training:
-            scope.branch = place
+            scope.branch = site
     return training
 
 
 def _write_training(module: Module, training: bool) -> None:
     recorder = active() if "training" in module.__dict__ else None
     module.__dict__["training"] = training
-    if recorder is not None and not (place := recorder.place()).hidden:
+    if recorder is not None and not (site := recorder.site()).hidden:
         recorder.effect(
-            Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, place
+            Kind.SETTING, "set_training", primitives.set_attribute, (module, "training", training), {}, site
         )
 
 
 def _convert(
-    recorder: Recorder, place: Place, original: Any, root: Module, change: Any, *args: Any, **kwargs: Any
+    recorder: Recorder, site: CodeSite, original: Any, root: Module, change: Any, *args: Any, **kwargs: Any
 ) -> Module:
     """`model.to(...)`: one node for each parameter or buffer that changes, which stays the same state."""
     tracker = recorder.tracker
@@ -325,26 +330,26 @@ def _convert(
             original(root, change, *args, **kwargs)
         for module, name, tensor, old in held.values():
             if not recorder.runs:
-                _convert_later(recorder, place, tensor, change)
+                _convert_later(recorder, site, tensor, change)
             elif old is not None and old.live is not None:
-                _converted(recorder, place, old, getattr(module, name))
+                _converted(recorder, site, old, getattr(module, name))
     return root
 
 
-def _converted(recorder: Recorder, place: Place, old: Value, tensor: torch.Tensor) -> None:
+def _converted(recorder: Recorder, site: CodeSite, old: Value, tensor: torch.Tensor) -> None:
     if (tensor.dtype, tensor.device) != (old.dtype, old.device):
         assert old.live is not None
         value = new_value(tensor, old.site)
         value.live, old.live.tensor = old.live, tensor
         recorder.tracker.rebind(tensor, old, value)
-        node = Node("to", primitives.convert, (old, tensor.dtype, tensor.device), {}, value, place)
+        node = Node("to", primitives.convert, (old, tensor.dtype, tensor.device), {}, value, site)
         node.writes = (old.memory,)
         recorder.append(node)
 
 
-def _convert_later(recorder: Recorder, place: Place, tensor: torch.Tensor, change: Any) -> None:
-    old = recorder.value_of(tensor, place)
+def _convert_later(recorder: Recorder, site: CodeSite, tensor: torch.Tensor, change: Any) -> None:
+    old = recorder.value_of(tensor, site)
     sample = change(torch.empty(0, dtype=old.dtype, device=old.device))
     if (sample.dtype, sample.device) != (old.dtype, old.device):
         op = Op("to", writes=lambda args, kwargs: args[0])
-        recorder.compute(op, primitives.convert, (tensor, sample.dtype, sample.device), {}, place)
+        recorder.compute(op, primitives.convert, (tensor, sample.dtype, sample.device), {}, site)

@@ -28,7 +28,7 @@ from nbkit.record.sizes.symbols import with_numbers
 from nbkit.record.tracker import Tracker
 from nbkit.replay.restart import restart_optimizer, restart_scheduler
 from nbkit.source.constructors import made_at
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 _NO_SIZES = PLAIN | {torch.Tensor}
 
@@ -46,7 +46,7 @@ def _looking_up(handlers: dict[str, Callable[..., Any]]) -> Any:
 
     def getattribute(self: Any, name: str) -> Any:
         found = object.__getattribute__(self, name)
-        if name not in handlers or (recorder := active()) is None or recorder.place().hidden:
+        if name not in handlers or (recorder := active()) is None or recorder.site().hidden:
             return found
         if isinstance(self, Optimizer) and unwrapped(self) is not self:
             return found
@@ -70,7 +70,7 @@ class _Loading(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def _next_batch(recorder: Recorder, place: Place, original: Any, iterator: object) -> object:
+def _next_batch(recorder: Recorder, site: CodeSite, original: Any, iterator: object) -> object:
     __tracebackhide__ = True
     with compat.set_aside(recorder), _Loading(recorder.tracker):
         batch = original(iterator)
@@ -82,32 +82,32 @@ def _adding(original: Any) -> Any:
     def add_param_group(optimizer: Optimizer, group: Any) -> None:
         original(optimizer, group)
         if (recorder := active()) is not None:
-            made_at.setdefault(optimizer, recorder.place())
+            made_at.setdefault(optimizer, recorder.site())
             known = [recorder.tracker.known(p) for p in optimizer.param_groups[-1]["params"]]
             _on_restart([value for value in known if value], optimizer, restart_optimizer)
 
     return add_param_group
 
 
-def _parameters(recorder: Recorder, place: Place, optimizer: Optimizer) -> tuple[Value, ...]:
-    return tuple([recorder.value_of(p, place) for group in optimizer.param_groups for p in group["params"]])
+def _parameters(recorder: Recorder, site: CodeSite, optimizer: Optimizer) -> tuple[Value, ...]:
+    return tuple([recorder.value_of(p, site) for group in optimizer.param_groups for p in group["params"]])
 
 
 def _step(
-    optimizer: Optimizer, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+    optimizer: Optimizer, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
     closure = kwargs.get("closure", args[0] if args else None)
     with compat.set_aside(recorder):
-        values = _parameters(recorder, place, optimizer)
-        _note_options(recorder, place, optimizer, values)
+        values = _parameters(recorder, site, optimizer)
+        _note_options(recorder, site, optimizer, values)
         if recorder.runs:
             deferred.make_real([group["params"] for group in optimizer.param_groups])
             recorder.recording.watch.check()
     if callable(closure):
-        node, result = step_with_closure(recorder, place, optimizer, original, closure)
+        node, result = step_with_closure(recorder, site, optimizer, original, closure)
     else:
-        node, result = _call(recorder, place, optimizer, "step", original, args, kwargs)
+        node, result = _call(recorder, site, optimizer, "step", original, args, kwargs)
     # It reads the gradients. It also writes them if it calls its closure in a replay, or unscales them.
     gradients = (
         tuple(-value.memory for value in values) if node.opaque or compat.scaling_of(optimizer) else ()
@@ -118,23 +118,23 @@ def _step(
 
 
 def _zero_grad(
-    optimizer: Optimizer, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+    optimizer: Optimizer, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
 ) -> None:
     with compat.set_aside(recorder):
-        values = _parameters(recorder, place, optimizer)
-    _clear(recorder, _call(recorder, place, optimizer, "zero_grad", original, args, kwargs)[0], values)
+        values = _parameters(recorder, site, optimizer)
+    _clear(recorder, _call(recorder, site, optimizer, "zero_grad", original, args, kwargs)[0], values)
 
 
 def _zero_module_grad(
-    recorder: Recorder, place: Place, original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any
+    recorder: Recorder, site: CodeSite, original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any
 ) -> None:
     with compat.set_aside(recorder):
         values = tuple(
-            recorder.value_of(p, place) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)
+            recorder.value_of(p, site) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)
         )
     _clear(
         recorder,
-        _call(recorder, place, module, "zero_grad", partial(original, module), args, kwargs)[0],
+        _call(recorder, site, module, "zero_grad", partial(original, module), args, kwargs)[0],
         values,
     )
 
@@ -146,28 +146,28 @@ def _clear(recorder: Recorder, node: Node, values: tuple[Value, ...]) -> None:
 
 
 def _schedule(
-    scheduler: Any, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+    scheduler: Any, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
 ) -> None:
     optimizer = unwrapped(scheduler.optimizer)
     with compat.set_aside(recorder):
-        values = _parameters(recorder, place, optimizer)
+        values = _parameters(recorder, site, optimizer)
         if any(value.live and id(scheduler) not in value.live.restarts for value in values):
             start = copy.deepcopy((scheduler.state_dict(), _options(optimizer)))
             _on_restart(values, scheduler, partial(restart_scheduler, *start))
-    node, _ = _call(recorder, place, scheduler, "step", original, args, kwargs)
+    node, _ = _call(recorder, site, scheduler, "step", original, args, kwargs)
     node.op = "scheduler.step"
     if optimizer in (seen := recorder.optimizers):
         seen[optimizer].options = _options(optimizer)
 
 
 def _call(
-    recorder: Recorder, place: Place, target: Any, name: str, run: Any, args: Any, kwargs: Any
+    recorder: Recorder, site: CodeSite, target: Any, name: str, run: Any, args: Any, kwargs: Any
 ) -> tuple[Node, Any]:
     __tracebackhide__ = True
     with compat.set_aside(recorder):
         scaling = compat.scaling_of(target) if name == "step" else {}
         func = primitives.call_scaled if scaling else primitives.call_method
-        node, operands = recorder.begin(Op(name), func, (target, name, *args), kwargs | scaling, place)
+        node, operands = recorder.begin(Op(name), func, (target, name, *args), kwargs | scaling, site)
         node.kind = Kind.UPDATE
         try:
             result = run(*args, **kwargs) if recorder.runs else None
@@ -193,18 +193,20 @@ def _options(optimizer: Optimizer) -> list[dict[str, Any]]:
     ]
 
 
-def _note_options(recorder: Recorder, place: Place, optimizer: Optimizer, values: tuple[Value, ...]) -> None:
+def _note_options(
+    recorder: Recorder, site: CodeSite, optimizer: Optimizer, values: tuple[Value, ...]
+) -> None:
     """Code that sets `group["lr"]` by hand is seen only by what it changed. Those numbers are frozen."""
     options, seen = _options(optimizer), recorder.optimizers
     last = seen.get(optimizer)
-    if last is not None and last.run is place.run and last.options == options:
+    if last is not None and last.run is site.run and last.options == options:
         return
-    node = Node("set_options", primitives.set_options, (optimizer, options), {}, None, place)
+    node = Node("set_options", primitives.set_options, (optimizer, options), {}, None, site)
     node.kind = Kind.SETTING
     recorder.append(node)
-    if last is None or last.run is not place.run:
+    if last is None or last.run is not site.run:
         node.optional = True
-        seen[optimizer] = LastStep(place.run, options, node)
+        seen[optimizer] = LastStep(site.run, options, node)
         _on_restart(values, optimizer, restart_optimizer)
     else:
         last.options, last.first.optional = options, False

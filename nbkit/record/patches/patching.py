@@ -82,7 +82,7 @@ class Patches:
             self._undo.pop()
 
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any], static: bool = False) -> None:
-        """Send calls to `handler(recorder, place, original, *args, **kwargs)`."""
+        """Send calls to `handler(recorder, site, original, *args, **kwargs)`."""
         if not hasattr(owner, name):
             # A newer torch has renamed it, which `record/selfcheck.py` notices.
             return
@@ -96,11 +96,11 @@ def routed(original: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         recorder = active()
-        if recorder is None or (place := recorder.place()).hidden:
+        if recorder is None or (site := recorder.site()).hidden:
             return original(*args, **kwargs)
         modes = compat.active_modes()
         try:
-            return handler(recorder, place, original, *args, **kwargs)
+            return handler(recorder, site, original, *args, **kwargs)
         except KeyboardInterrupt:
             # It may have come while the handler was setting the recorder aside, or putting it back.
             for _ in range(compat.mode_count()):

@@ -18,7 +18,7 @@ from nbkit.graph.structure import replace
 from nbkit.record.deferred.tensors import Deferred, make_real
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder, active
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def install(patches: Patches) -> None:
@@ -53,7 +53,7 @@ def _before_saving(check: Callable[[object], None], file: object) -> None:
         make_real(finder.found)
 
 
-def _save_arrays(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> None:
+def _save_arrays(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> None:
     __tracebackhide__ = True
     if recorder.recording.unapplied.any_tensors:
         args, kwargs = replace((args, kwargs), torch.Tensor, np.asanyarray)

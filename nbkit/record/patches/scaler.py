@@ -11,7 +11,7 @@ from nbkit.graph.structure import leaves
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder
 from nbkit.record.tracker import rename
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def install(patches: Patches) -> None:
@@ -19,7 +19,7 @@ def install(patches: Patches) -> None:
 
 
 def _scale(
-    recorder: Recorder, place: Place, original: Any, scaler: torch.amp.GradScaler, outputs: Any
+    recorder: Recorder, site: CodeSite, original: Any, scaler: torch.amp.GradScaler, outputs: Any
 ) -> Any:
     __tracebackhide__ = True
     if scaler.is_enabled() and (tensors := leaves(outputs, torch.Tensor)):
@@ -27,7 +27,7 @@ def _scale(
         with compat.set_aside(recorder):
             for name, tensor in state.items():
                 if (value := recorder.tracker.known(tensor)) is None:
-                    recorder.tracker.add_input(tensor, place, "buffer", name)
+                    recorder.tracker.add_input(tensor, site, "buffer", name)
                 elif value.live is None:
                     rename(recorder.tracker.promote(tensor, value), name)
     return original(scaler, outputs)

@@ -12,7 +12,7 @@ from nbkit.graph.node import Kind
 from nbkit.graph.ops import Op
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 _DEVICES = ("cuda", "mps", "xpu", "mtia")
 _SETTERS = ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all")
@@ -33,24 +33,26 @@ def install(patches: Patches) -> None:
             patches.wrap(owner, "get_rng_state", partial(_get_state, f"{device}.get_rng_state"))
 
 
-def _seed(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _seed(name: str, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
     with compat.set_aside(recorder):
         result = original(*args, **kwargs) if recorder.runs else None
         func = torch.random.manual_seed if name == "manual_seed" else original
         recorder.effect(
-            Kind.SETTING, name, getattr(func, "__wrapped__", func), args, kwargs, place
+            Kind.SETTING, name, getattr(func, "__wrapped__", func), args, kwargs, site
         ).random = True
     if recorder.runs:
         return result
     return {"manual_seed": torch.default_generator, "seed": torch.initial_seed()}.get(name)
 
 
-def _get_state(name: str, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _get_state(
+    name: str, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
+) -> Any:
     with compat.set_aside(recorder):
         # A checkpoint saves the state for its own use.
-        if place.stretch.caller is not None and place.stretch.caller.package == "torch.utils.checkpoint":
+        if site.tail.caller is not None and site.tail.caller.package == "torch.utils.checkpoint":
             return original(*args, **kwargs)
         size = len(original(*args, **kwargs))
         return recorder.compute(
-            Op(name), original, args, kwargs, place, like=lambda *a, **k: torch.empty(size, dtype=torch.uint8)
+            Op(name), original, args, kwargs, site, like=lambda *a, **k: torch.empty(size, dtype=torch.uint8)
         )

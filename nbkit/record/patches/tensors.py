@@ -19,7 +19,7 @@ from nbkit.record.patches import distributed, functions, saving, scaler, seeds, 
 from nbkit.record.patches.patching import Patches, routed
 from nbkit.record.recorder import Recorder, active
 from nbkit.record.spy import Spy
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def install(patches: Patches) -> None:
@@ -42,13 +42,13 @@ def install(patches: Patches) -> None:
         part.install(patches)
 
 
-def _from_numpy(recorder: Recorder, place: Place, original: Any, array: Any) -> torch.Tensor:
+def _from_numpy(recorder: Recorder, site: CodeSite, original: Any, array: Any) -> torch.Tensor:
     with compat.set_aside(recorder):
-        return recorder.from_data("from_numpy", original(array), place)
+        return recorder.from_data("from_numpy", original(array), site)
 
 
 def _parameter(
-    recorder: Recorder, place: Place, original: Any, cls: type, data: Any = None, requires_grad: bool = True
+    recorder: Recorder, site: CodeSite, original: Any, cls: type, data: Any = None, requires_grad: bool = True
 ) -> Any:
     with compat.set_aside(recorder):
         if not isinstance(data, torch.Tensor):
@@ -58,7 +58,7 @@ def _parameter(
             primitives.parameter,
             (data, requires_grad),
             {},
-            place,
+            site,
             run=lambda *_: original(cls, data, requires_grad),
             like=_like_parameter,
             role="parameter",
@@ -70,29 +70,29 @@ def _like_parameter(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
 
 
 def _as_op(
-    op: Op, recorder: Recorder, place: Place, original: Any, *args: Any, like: Any = None, **kwargs: Any
+    op: Op, recorder: Recorder, site: CodeSite, original: Any, *args: Any, like: Any = None, **kwargs: Any
 ) -> Any:
     with compat.set_aside(recorder):
-        return recorder.compute(op, original, args, kwargs, place, like=like)
+        return recorder.compute(op, original, args, kwargs, site, like=like)
 
 
-def _set(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _set(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
     if leaves((args, kwargs), (torch.UntypedStorage, torch.TypedStorage)):
-        recorder.lose(place, "what a raw storage holds is out of a recorder's sight")
-    return _as_op(Op("set_", writes=first_argument), recorder, place, original, *args, **kwargs)
+        recorder.lose(site, "what a raw storage holds is out of a recorder's sight")
+    return _as_op(Op("set_", writes=first_argument), recorder, site, original, *args, **kwargs)
 
 
-def _variable(recorder: Recorder, place: Place, original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+def _variable(recorder: Recorder, site: CodeSite, original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     """Older tutorials wrap every tensor in a `Variable`."""
     if len(args) != 1 or not isinstance(args[0], torch.Tensor):
         return original(cls, *args, **kwargs)
     return args[0].detach().requires_grad_() if kwargs.get("requires_grad") else args[0].detach()
 
 
-def _remove_hook(recorder: Recorder, place: Place, original: Any, handle: RemovableHandle) -> None:
+def _remove_hook(recorder: Recorder, site: CodeSite, original: Any, handle: RemovableHandle) -> None:
     original(handle)
     if (value := recorder.recording.handles.get(handle)) is not None:
-        node = Node("remove_hook", original, (value,), {}, None, place)
+        node = Node("remove_hook", original, (value,), {}, None, site)
         node.writes = (HOOKS,)
         recorder.append(node)
 
@@ -127,7 +127,7 @@ def _overridden(original: Any, arguments: Any) -> bool:
 
 
 def _compile(
-    patches: Patches, recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any
+    patches: Patches, recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """This may be the first import of the compiler, which `install` could not switch off yet."""
     with compat.set_aside(recorder):

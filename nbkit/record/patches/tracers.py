@@ -12,14 +12,14 @@ from nbkit.graph.structure import leaves
 from nbkit.record.deferred.tensors import make_real
 from nbkit.record.patches.patching import Patches
 from nbkit.record.recorder import Recorder
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 # The patch, `plainly` and `without`. TorchScript counts frames to find the variables that a class uses.
 _OWN_FRAMES = 3
 
 
 def install(patches: Patches) -> None:
-    def plainly(recorder: Recorder, place: Place, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def plainly(recorder: Recorder, site: CodeSite, original: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         with compat.set_aside(recorder):
             modules = leaves((args, kwargs), torch.nn.Module)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbkit.graph.origin import Run, Site
-from nbkit.source.files import FUNCTIONS, Spot, is_library, is_ours, notebook, parsed
+from nbkit.source.files import FUNCTIONS, CodeFrame, is_library, is_ours, notebook, parsed
 from nbkit.source.flow import callees
 from nbkit.source.flow.expressions import key_of
 from nbkit.source.flow.objects import IMMUTABLE, NUMBER, TENSOR, Known, Sightings, agreed, known
@@ -87,18 +87,20 @@ def is_users(code: CodeType | None) -> bool:
 
 @dataclass(eq=False)
 class Activation:
-    """One that was recorded has a `spot` in it. One that ran no op, or may have run, has only its text."""
+    """One that was recorded has a `code_frame`. One that ran no op, or may have run, has only its text."""
 
     run: Run | None
     sightings: Sightings
-    spot: Spot | None = None
+    code_frame: CodeFrame | None = None
     given: Definition | None = None
-    # Each caller, with the spot or the syntax of the call.
-    callers: list[tuple[Activation, Spot | ast.AST]] = field(default_factory=list)
-    children: defaultdict[Spot | ast.AST, list[Activation]] = field(default_factory=lambda: defaultdict(list))
-    # The sites that end here, and the spots at which an op was recorded.
-    sites: defaultdict[Spot, list[Site]] = field(default_factory=lambda: defaultdict(list))
-    computes: set[Spot] = field(default_factory=set)
+    # Each caller, with the frame or the syntax of the call.
+    callers: list[tuple[Activation, CodeFrame | ast.AST]] = field(default_factory=list)
+    children: defaultdict[CodeFrame | ast.AST, list[Activation]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    # The sites that end here, and the frames at which an op was recorded.
+    sites: defaultdict[CodeFrame, list[Site]] = field(default_factory=lambda: defaultdict(list))
+    computes: set[CodeFrame] = field(default_factory=set)
     # What the caller is known to have passed, and the globals that it sees.
     arguments: dict[str, Known | None] = field(default_factory=dict)
     namespace: Mapping[str, Any] | None = None
@@ -113,18 +115,18 @@ class Activation:
 
     @property
     def library(self) -> bool:
-        return self.spot is not None and self.spot.source.library
+        return self.code_frame is not None and self.code_frame.source.library
 
     @cached_property
     def definition(self) -> Definition | None:
         """None if its source is not to be had."""
-        if (spot := self.spot) is None or not spot.source.tree.body:
+        if (frame := self.code_frame) is None or not frame.source.tree.body:
             return self.given
-        if spot.function == "<module>":
-            return Definition(spot.source.tree, spot.source.file)
-        found = definitions_in(spot.source.tree, spot.source.file)
+        if frame.function == "<module>":
+            return Definition(frame.source.tree, frame.source.file)
+        found = definitions_in(frame.source.tree, frame.source.file)
         return next(
-            (found[n] for n in spot.path[::-1] if n in found and found[n].name == spot.function), None
+            (found[n] for n in frame.path[::-1] if n in found and found[n].name == frame.function), None
         )
 
     @cached_property
@@ -134,14 +136,14 @@ class Activation:
     @cached_property
     def mentions(self) -> frozenset[str]:
         """The variables and attributes in it. For a library, they are found without parsing its file."""
-        if self.library and self.spot is not None:
-            return frozenset(_names_in(self.spot.code))
+        if self.library and self.code_frame is not None:
+            return frozenset(_names_in(self.code_frame.code))
         return self.piece.names.union(self.piece.attributes) if self.piece else frozenset()
 
-    def syntax(self, where: Spot | ast.AST) -> ast.AST | None:
-        """The innermost syntax at a spot that the piece knows of."""
-        if not isinstance(where, Spot) or self.piece is None:
-            return None if isinstance(where, Spot) else where
+    def syntax(self, where: CodeFrame | ast.AST) -> ast.AST | None:
+        """The innermost syntax at a frame that the piece knows of."""
+        if not isinstance(where, CodeFrame) or self.piece is None:
+            return None if isinstance(where, CodeFrame) else where
         return next((node for node in where.path[::-1] if node in self.piece.read_at), None)
 
     @cached_property
@@ -154,13 +156,13 @@ class Activation:
     @cached_property
     def sites_at(self) -> dict[ast.AST | None, list[Site]]:
         found: dict[ast.AST | None, list[Site]] = {}
-        for spot, sites in self.sites.items():
-            found.setdefault(self.syntax(spot), []).extend(sites)
+        for frame, sites in self.sites.items():
+            found.setdefault(self.syntax(frame), []).extend(sites)
         return found
 
     @cached_property
     def ops(self) -> set[ast.AST | None]:
-        return {self.syntax(spot) for spot in self.computes}
+        return {self.syntax(frame) for frame in self.computes}
 
     def owner_of(self, name: str) -> Body | None:
         """The function whose variable this is; None for a global."""
@@ -208,11 +210,11 @@ class Activation:
 
     def _seen(self, name: str) -> Known | None:
         assert self.definition is not None and self.piece is not None
-        code = self.spot.code if self.spot else None
+        code = self.code_frame.code if self.code_frame else None
         sighted = self.sightings.of(None if self.library else self.run, code) if code else {}
         if name in sighted or name in self.arguments:
             return sighted[name] if name in sighted else self.arguments[name]
-        module = sys.modules.get(self.spot.package) if self.spot else None
+        module = sys.modules.get(self.code_frame.package) if self.code_frame else None
         in_file = module is not None and getattr(module, "__file__", None) == self.definition.file
         space = self.namespace or (vars(module) if in_file else notebook.variables)
         if (owner := self.owner_of(name)) is None:

@@ -12,16 +12,16 @@ import torch
 
 from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.origin import Run, Site
-from nbkit.source.files import Spot, notebook, parsed
+from nbkit.source.files import CodeFrame, notebook, parsed
 from nbkit.source.flow import disk
 from nbkit.source.flow.activations import Activation, Definition, definitions_in, definitions_of, is_users
 from nbkit.source.flow.objects import Known, Sightings
 from nbkit.source.flow.piece import parameters_of
 from nbkit.source.flow.points import ANY_NAME, Call, Point
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 Load = tuple[ast.Attribute, Point]
-Position = tuple[Activation, Spot]
+Position = tuple[Activation, CodeFrame]
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # Nodes after which the expression's value is a tensor that the graph follows, or nothing.
 _COMPUTING = (Kind.OP, Kind.BACKWARD, Kind.UPDATE)
@@ -31,7 +31,7 @@ class CallTree:
     def __init__(self, nodes: Sequence[Node], sightings: Sightings) -> None:
         self.sightings = sightings
         self.activations: list[Activation] = []
-        self.positions: dict[Place, Position | None] = {}
+        self.positions: dict[CodeSite, Position | None] = {}
         self._by_key: dict[Hashable, Activation] = {}
         # The user's functions by name, for calls on objects of unknown type.
         self._named: defaultdict[str, list[Definition]] = defaultdict(list)
@@ -51,7 +51,7 @@ class CallTree:
             (n.site, n.kind in _COMPUTING and not n.error): None for n in nodes if n.kind is not Kind.INPUT
         }
         for site in dict.fromkeys(site for site, _ in sites):
-            if isinstance(site, Place) and (position := self._position(site)) is not None:
+            if isinstance(site, CodeSite) and (position := self._position(site)) is not None:
                 position[0].sites[position[1]].append(site)
                 position[0].computes.update([position[1]] if (site, True) in sites else [])
         self.updating, self.writing = _writers(nodes)
@@ -87,41 +87,39 @@ class CallTree:
 
     # The recorded stacks.
 
-    def _position(self, place: Place) -> Position | None:
-        if place not in self.positions:
-            base, spots = place.base, place.stretch.spots
-            traced = (base is None or base.is_root) and place.stretch.from_trace
+    def _position(self, site: CodeSite) -> Position | None:
+        if site not in self.positions:
+            base, code_frames = site.base, site.tail.code_frames
+            traced = (base is None or base.is_root) and site.tail.from_trace
             # The code that called `trace` is no part of the recording.
             position = None if base is None or traced else self._position(base)
-            for index, spot in enumerate(spots):
+            for index, frame in enumerate(code_frames):
                 first = index == 0
-                activation = self._enter(None if traced and first else position, spot, place.run)
+                activation = self._enter(None if traced and first else position, frame, site.run)
                 if first and base is not None and not base.is_root:
                     activation.is_module_call = activation.in_module = True
                     activation.is_traced |= position is None or (
-                        base.stretch.from_trace and not base.stretch.spots
+                        base.tail.from_trace and not base.tail.code_frames
                     )
                 activation.is_traced |= traced and first
-                activation.is_top |= place.is_root or (
-                    first and not traced and (base is None or base.is_root)
-                )
-                position = (activation, spot)
-            self.positions[place] = position
-        return self.positions[place]
+                activation.is_top |= site.is_root or (first and not traced and (base is None or base.is_root))
+                position = (activation, frame)
+            self.positions[site] = position
+        return self.positions[site]
 
-    def _enter(self, position: Position | None, spot: Spot, run: Run) -> Activation:
+    def _enter(self, position: Position | None, frame: CodeFrame, run: Run) -> Activation:
         caller = position[0] if position else None
-        if caller is not None and spot.function in _COMPREHENSIONS:
+        if caller is not None and frame.function in _COMPREHENSIONS:
             # It is part of the function that it is written in.
             for outer in caller.outward():
-                if outer.spot is not None and _is_within(spot, outer.spot):
+                if outer.code_frame is not None and _is_within(frame, outer.code_frame):
                     return outer
         # A generator is one activation, wherever its items are taken.
-        shared = spot.code.co_flags & inspect.CO_GENERATOR and not spot.source.library
-        code = spot.source if spot.function == "<module>" else id(spot.code)
+        shared = frame.code.co_flags & inspect.CO_GENERATOR and not frame.source.library
+        code = frame.source if frame.function == "<module>" else id(frame.code)
         key = (run, None if shared else position, code)
         if key not in self._by_key:
-            self._by_key[key] = activation = Activation(run, self.sightings, spot)
+            self._by_key[key] = activation = Activation(run, self.sightings, frame)
             activation.in_module = caller is not None and caller.in_module
             self.activations.append(activation)
         activation = self._by_key[key]
@@ -134,7 +132,11 @@ class CallTree:
         """Every cell from the first recorded one on. One that ran no op can still pass a number along."""
         roots: defaultdict[Run | None, list[Activation]] = defaultdict(list)
         for activation in self.activations:
-            if not activation.callers and activation.spot and activation.spot.function == "<module>":
+            if (
+                not activation.callers
+                and activation.code_frame
+                and activation.code_frame.function == "<module>"
+            ):
                 roots[activation.run].append(activation)
         cells: list[Activation] = []
         first: dict[Run | None, int] = {}
@@ -168,7 +170,11 @@ class CallTree:
         texts = (text for text in notebook.history if "def " in text or "lambda" in text)
         files = {parsed(text.rstrip()): "" for text in texts}
         files.update(
-            {a.spot.source.tree: a.spot.source.file for a in self.activations if a.spot and not a.library}
+            {
+                a.code_frame.source.tree: a.code_frame.source.file
+                for a in self.activations
+                if a.code_frame and not a.library
+            }
         )
         for tree, file in files.items():
             for definition in definitions_in(tree, file).values():
@@ -350,7 +356,7 @@ def _is_property(definition: Definition) -> bool:
     return definition.in_class and definition.is_decorated(property, functools.cached_property)
 
 
-def _is_within(inner: Spot, outer: Spot) -> bool:
+def _is_within(inner: CodeFrame, outer: CodeFrame) -> bool:
     if inner.source is not outer.source:
         return False
     name = inner.code.co_qualname

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nbkit.source.files import Spot
+from nbkit.source.files import CodeFrame
 from nbkit.source.flow.activations import Activation
 
 
@@ -69,7 +69,7 @@ def _access(caller: Activation, call: ast.Call, path: ast.AST | None) -> Access:
     lines = [call.lineno]
     for activation in caller.outward():
         for _, where in activation.callers[:1]:
-            lines.append(where.line if isinstance(where, Spot) else getattr(where, "lineno", 0))
+            lines.append(where.line if isinstance(where, CodeFrame) else getattr(where, "lineno", 0))
     while isinstance(path, ast.BinOp) and isinstance(path.op, (ast.Add, ast.Div)):
         path = path.right
     if isinstance(path, ast.JoinedStr) and path.values:

@@ -49,8 +49,8 @@ class Entering(Spread):
             self.go(self._given, caller, call)
         for activation in self.tree.activations:
             # A dataclass's `__init__` has no source either, and uses only its arguments.
-            if (spot := activation.spot) and not (
-                spot.source.library or spot.source.lines or spot.function == "__init__"
+            if (frame := activation.code_frame) and not (
+                frame.source.library or frame.source.lines or frame.function == "__init__"
             ):
                 self.go(self._beneath, activation)
 
@@ -70,9 +70,9 @@ class Entering(Spread):
         if callee.definition is None or (callee, call.syntax) in self.tree.handed:
             return False
         func = call.syntax.func
-        if callee.is_module_call or callee.spot is None or (meant := caller.meaning(func)) is None:
+        if callee.is_module_call or callee.code_frame is None or (meant := caller.meaning(func)) is None:
             named = getattr(func, "attr", callee.definition.name) == callee.definition.name
-            return callee.is_module_call or callee.spot is None or named
+            return callee.is_module_call or callee.code_frame is None or named
         return meant.code is not None or callee.definition.name in ("__init__", "__call__")
 
     def _passed(self, caller: Activation, call: Call, operand: ast.expr, part: Part) -> None:
@@ -380,7 +380,7 @@ def _recorded_children(activation: Activation) -> Iterator[Activation]:
 
 
 def only_shows(activation: Activation) -> bool:
-    return activation.spot is not None and callees.is_showing(activation.spot.package)
+    return activation.code_frame is not None and callees.is_showing(activation.code_frame.package)
 
 
 def _attributes_set_by(caller: Activation, call: Call) -> Iterator[tuple[str, type]]:

@@ -14,7 +14,7 @@ from nbkit.graph import primitives
 from nbkit.graph.node import Guard, Node
 from nbkit.graph.origin import Site
 from nbkit.graph.trails import EVERYTHING, Followed, Loop, Needs, Trail, Way
-from nbkit.source.files import Spot, notebook, span_of
+from nbkit.source.files import CodeFrame, notebook, span_of
 from nbkit.source.flow.activations import Activation
 from nbkit.source.flow.callees import Does, may_keep
 from nbkit.source.flow.calls import CallTree
@@ -41,7 +41,7 @@ from nbkit.source.flow.points import (
 )
 from nbkit.source.flow.spread import DIRECT, MANY, through
 from nbkit.source.loops import loops_of
-from nbkit.source.stack import Place
+from nbkit.source.stack import CodeSite
 
 
 def follow(nodes: Sequence[Node], sightings: Sightings, spaces: Sequence[Mapping[str, object]]) -> list[Node]:
@@ -95,16 +95,18 @@ def follow(nodes: Sequence[Node], sightings: Sightings, spaces: Sequence[Mapping
 
 def _may_choose(node: Node) -> bool:
     """With no source, only bytecode tells whether a last read can still pick a tensor."""
-    spots = [
-        spot for spot in getattr(node.site, "spots", ()) if not spot.source.library and not spot.source.lines
+    code_frames = [
+        frame
+        for frame in getattr(node.site, "code_frames", ())
+        if not frame.source.library and not frame.source.lines
     ]
     return node.op == "bool" or any(
         step.opcode in dis.hasjrel
         or "SUBSCR" in step.opname
-        or (step.opname == "RETURN_VALUE" and spot.function != "<module>")
-        for spot in spots
-        for step in dis.get_instructions(spot.code)
-        if step.positions and (step.positions.lineno or 0) >= spot.line
+        or (step.opname == "RETURN_VALUE" and frame.function != "<module>")
+        for frame in code_frames
+        for step in dis.get_instructions(frame.code)
+        if step.positions and (step.positions.lineno or 0) >= frame.line
     )
 
 
@@ -129,18 +131,18 @@ class _Follower(Leaving):
             self._peeking.setdefault(caller, []).append((caller, call))
         # For a read that is compared with constants: those tests, and the trail of its other uses.
         self.tested: dict[Trail, tuple[tuple[primitives.Test, ...], Trail]] = {}
-        self._reads: dict[tuple[Activation, Spot, str, str | None], Trail] = {}
+        self._reads: dict[tuple[Activation, CodeFrame, str, str | None], Trail] = {}
 
     def start(self, node: Node) -> Trail | None:
         """The trail of a read, or None if there is code around it whose source is not to be had."""
-        position = self.tree.positions.get(node.site) if isinstance(node.site, Place) else None
+        position = self.tree.positions.get(node.site) if isinstance(node.site, CodeSite) else None
         if position is None or node.guard is None:
             return None
-        activation, spot = position
-        syntax = activation.syntax(spot)
+        activation, frame = position
+        syntax = activation.syntax(frame)
         if activation.piece is None or syntax is None:
             return None
-        if (key := (activation, spot, *_read_of(node)[1:])) in self._reads:
+        if (key := (activation, frame, *_read_of(node)[1:])) in self._reads:
             return self._reads[key]
         self.current = self._reads[key] = Trail(is_read=True)
         if node.guard.what == "attribute":
@@ -167,7 +169,7 @@ class _Follower(Leaving):
         way = MANY
         for inner in activation.outward():
             for caller, where in inner.callers[:1]:
-                if caller.library and isinstance(where, Spot) and (around := loops_of(where)):
+                if caller.library and isinstance(where, CodeFrame) and (around := loops_of(where)):
                     # The user gets nothing before this loop is over, so no step inside it depends on that.
                     span = span_of(around[0])
                     way = Way(many=True, ends=Loop(where.source.file, span.start[0], span.end[0]))
@@ -222,14 +224,14 @@ class _Follower(Leaving):
                     if thrower is not None:
                         self.to(caller, thrower.thrown)
             # An attribute is followed by its name, whichever object has it.
-            case Lost(place) if not activation.library and part[:1] != (Key.ATTRIBUTE,):
-                maker = activation.meaning(getattr(place, "func", None))
+            case Lost(site) if not activation.library and part[:1] != (Key.ATTRIBUTE,):
+                maker = activation.meaning(getattr(site, "func", None))
                 if not (maker and maker.is_a(type)):
                     self.end(self.reach.tensors)
 
 
 def _is_in_notebook(cell: Activation) -> bool:
-    return cell.spot is None or cell.spot.source.cell is not None
+    return cell.code_frame is None or cell.code_frame.source.cell is not None
 
 
 def _may_repeat(syntax: ast.AST, op: str) -> bool:

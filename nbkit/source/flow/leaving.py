@@ -45,7 +45,7 @@ class Leaving(Entering):
                 self._foreign, activation.definition.name, activation.position, WHOLE, way=through(activation)
             )
             self.go(self.attribute, activation.definition.name, None, WHOLE, MANY, way=through(activation))
-        if activation.spot and activation.definition.body in self.tree.generators:
+        if activation.code_frame and activation.definition.body in self.tree.generators:
             self.go(self._yielded, activation.definition.body, part, way=MANY)
             return
         for caller, syntax, call in self._callers(activation):
@@ -56,7 +56,7 @@ class Leaving(Entering):
             if call is not None and (activation, syntax) in self.tree.handed:
                 self.go(self._given, caller, call, way=MANY)
                 continue
-            resumed = activation.piece.yields and activation.spot is not None
+            resumed = activation.piece.yields and activation.code_frame is not None
             if call is None:
                 direct = isinstance(syntax, ast.For) and not isinstance(syntax.iter, ast.Call)
                 exact = direct or isinstance(syntax, (ast.Attribute, ast.Subscript))
@@ -153,4 +153,4 @@ def _with_defaults(activation: Activation) -> list[str]:
 
 
 def _is_torchs(activation: Activation) -> bool:
-    return activation.spot is not None and activation.spot.package.startswith("torch.")
+    return activation.code_frame is not None and activation.code_frame.package.startswith("torch.")

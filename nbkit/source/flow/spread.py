@@ -90,7 +90,7 @@ class Spread:
 
     def _enclosed(self, owner: ast.AST, name: str, part: Part, from_inside: bool) -> None:
         for activation in self.tree.mentioning.get(name, ()):
-            code = activation.spot and activation.spot.code
+            code = activation.code_frame and activation.code_frame.code
             if activation.library and code and name not in (*code.co_freevars, *code.co_cellvars):
                 continue
             if (piece := activation.piece) is None or activation.owner_of(name) is not owner:

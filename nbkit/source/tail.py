@@ -1,4 +1,4 @@
-"""A stretch of call stack, and what its code says about the call at its end. Worked out once for each."""
+"""The tail of a call stack, below its last module call, and what its code says. Worked out once for each."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from nbkit.source import syntax
-from nbkit.source.files import Spot, is_ours, spot_of
+from nbkit.source.files import CodeFrame, code_frame_of, is_ours
 
 # Tensors are handled here too, but that is no part of the user's computation.
 _HIDDEN = (
@@ -46,38 +46,38 @@ _CLOSURES = "nbkit.record.patches.closure_steps"
 _CACHED = 50_000
 
 
-class Stretch:
-    def __init__(self, spots: tuple[Spot, ...]) -> None:
+class Tail:
+    def __init__(self, code_frames: tuple[CodeFrame, ...]) -> None:
         # All of them, since holding a code object keeps its id from being reused.
-        self._every_spot = spots
-        self.tags = frozenset(tag for spot in spots for tag in _tags(spot))
-        if any(spot.package == _CLOSURES for spot in spots):
+        self._every_frame = code_frames
+        self.tags = frozenset(tag for frame in code_frames for tag in _tags(frame))
+        if any(frame.package == _CLOSURES for frame in code_frames):
             # These ops are the closure's, and none of the optimizer's own.
             self.tags -= {"step"}
-        shown = [spot for spot in spots if not is_ours(spot.source.file)]
+        shown = [frame for frame in code_frames if not is_ours(frame.source.file)]
         while shown and shown[-1].package in _DISPATCH:
             shown.pop()
-        self.spots = tuple(shown)
+        self.code_frames = tuple(shown)
         # The code that made the call.
         self.caller = shown[-1] if shown else None
         self.by_user = self.caller is not None and not self.caller.source.library
         # The variable that takes the result, and whether it is a cell's or the outermost function's.
         self.target, self.in_cell, self.in_first = None, False, False
-        for spot in reversed(shown):
-            if spot.source.library:
+        for frame in reversed(shown):
+            if frame.source.library:
                 break
-            if (found := syntax.target(spot)) != syntax.RETURNED:
+            if (found := syntax.target(frame)) != syntax.RETURNED:
                 self.target, self.in_cell, self.in_first = (
                     found,
-                    spot.function == "<module>",
-                    spot is spots[0],
+                    frame.function == "<module>",
+                    frame is code_frames[0],
                 )
                 break
 
     @property
     def from_trace(self) -> bool:
         """Whether it starts at the function that `nbkit.trace` was given."""
-        return bool(self._every_spot) and self._every_spot[0].package == "nbkit.api.tracing"
+        return bool(self._every_frame) and self._every_frame[0].package == "nbkit.api.tracing"
 
     @cached_property
     def dims(self) -> tuple[int, ...] | None:
@@ -95,34 +95,34 @@ class Stretch:
         return not (syntax.is_shown(self.caller) or syntax.switches_dropout(self.caller))
 
 
-_by_offsets: dict[tuple[int, ...], Stretch] = {}
-_by_spots: dict[tuple[Spot, ...], Stretch] = {}
+_by_offsets: dict[tuple[int, ...], Tail] = {}
+_by_frames: dict[tuple[CodeFrame, ...], Tail] = {}
 
 
-def stretch_between(frame: Any, end: FrameType | None, offsets: tuple[int, ...]) -> Stretch:
+def tail_between(frame: Any, end: FrameType | None, offsets: tuple[int, ...]) -> Tail:
     if offsets not in _by_offsets:
         if len(_by_offsets) > _CACHED:
             _by_offsets.clear()
-            _by_spots.clear()
+            _by_frames.clear()
         walked = []
         while frame is not end:
-            walked.append(spot_of(frame))
+            walked.append(code_frame_of(frame))
             frame = frame.f_back
-        spots = tuple(reversed(walked))
-        _by_offsets[offsets] = _by_spots[spots] = _by_spots.get(spots) or Stretch(spots)
+        code_frames = tuple(reversed(walked))
+        _by_offsets[offsets] = _by_frames[code_frames] = _by_frames.get(code_frames) or Tail(code_frames)
     return _by_offsets[offsets]
 
 
-def _tags(spot: Spot) -> list[str]:
-    package, function = spot.package, spot.function
+def _tags(frame: CodeFrame) -> list[str]:
+    package, function = frame.package, frame.function
     tags = [
         tag for (start, name), tag in _TAGS.items() if package.startswith(start) and name in (None, function)
     ]
-    return [*tags, "hidden"] if _hides(spot) else tags
+    return [*tags, "hidden"] if _hides(frame) else tags
 
 
-def _hides(spot: Spot) -> bool:
-    package, function = spot.package, spot.code.co_qualname
+def _hides(frame: CodeFrame) -> bool:
+    package, function = frame.package, frame.code.co_qualname
     if package.startswith("torch.optim") and not package.endswith("swa_utils"):
         return function.endswith(("__init__", "add_param_group", "state_dict"))
     if package == "torch.utils.data.dataset":
@@ -131,4 +131,4 @@ def _hides(spot: Spot) -> bool:
         return function.startswith("_rebuild")
     if package == "torch.nn.parameter":
         return function.startswith("Uninitialized")
-    return package.startswith(_HIDDEN) or (spot.source.library and function.endswith("from_pretrained"))
+    return package.startswith(_HIDDEN) or (frame.source.library and function.endswith("from_pretrained"))
