@@ -129,3 +129,12 @@ def test_torchs_own_tracers_work_while_recording(nb, name, mode):
     assert_close(graph.run({"x": fresh}, "after"), nb["converted"](fresh).tanh())
     assert graph.nodes[-1].module == "Tanh"
     assert nn.Module.__call__.__module__.startswith("torch")
+
+
+def test_models_that_are_read_one_after_another_get_the_weights_that_eager_gives():
+    def three_models():
+        return [torch.nn.Linear(2, 2).weight.tolist() for _ in range(3)]
+
+    with nbkit.mode("graph"):
+        deferred = three_models()
+    assert deferred == three_models()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -43,6 +44,16 @@ def settle(index: Index, waiting: list[int], in_graph_mode: bool) -> None:
                 streams.repeat(node)
             with contextlib.suppress(Exception), torch.no_grad():
                 node.func(*fill(node.args, _stand_in), **fill(node.kwargs, _stand_in))
+
+
+def go_on_from_settled(index: Index, startup: Collection[Node]) -> None:
+    """Graph mode leaves the stream alone, so a second model would draw just what the first one drew."""
+    own, seen = set(startup), False
+    for position, node in enumerate(index.nodes):
+        if node.deferred and streams.draws(node):
+            if seen and not node.draws and node in own and _is_cheap(node):
+                return settle(index, [position], in_graph_mode=True)
+            seen = seen or bool(node.draws)
 
 
 def _is_settled(node: Node) -> bool:

@@ -18,7 +18,7 @@ from nbkit.graph.origin import Site
 from nbkit.graph.program import Program, with_inputs
 from nbkit.graph.startup import find_state, split
 from nbkit.observe.trace import Stopped
-from nbkit.record.deferred.draws import settle
+from nbkit.record.deferred.draws import go_on_from_settled, settle
 from nbkit.record.deferred.tensors import Deferred
 from nbkit.record.holders import size_of
 from nbkit.record.recording import Recording
@@ -44,7 +44,7 @@ def _realize(recording: Recording, tensor: Deferred, in_graph_mode: bool) -> Non
     index.update(recording.nodes)
     if value.live is not None and value.live.pending and value.memory in index.state:
         with streams.untouched(index.draws if in_graph_mode else ()):
-            _start(recording, [value])
+            _start(recording, [value], in_graph_mode)
     else:
         job = _Evaluation(recording, [value], None)
         # Together, so that they share memory and autograd history as they would have.
@@ -109,10 +109,12 @@ def _reported(recording: Recording) -> Iterator[None]:
         raise recording.reporter.error_for(stop.failure) from stop.__cause__
 
 
-def _start(recording: Recording, needed: Sequence[Value]) -> None:
+def _start(recording: Recording, needed: Sequence[Value], in_graph_mode: bool) -> None:
     """Make state real. From now on it takes memory, which is freed once the user drops it."""
     state = find_state(recording.nodes)
     first, _, silent = split(recording.nodes, state)
+    if in_graph_mode:
+        go_on_from_settled(recording.unapplied.index, first)
     pending = {v.live for node in first for v in node.outputs if v.live and v.live.pending}
     start_waiting(Program(with_inputs(first), state=state, silent=frozenset(silent)), needed)
     recording.tracker.state_made += sum(size_of(live.get()) for live in pending)
@@ -192,7 +194,7 @@ class _Evaluation:
         with streams.untouched(index.draws if in_graph_mode else ()):
             inputs = [node.result for node in self.nodes if node.kind is Kind.INPUT]
             if any(value.live and value.live.pending and value.memory in index.state for value in inputs):
-                _start(self.recording, inputs)
+                _start(self.recording, inputs, in_graph_mode)
             if waiting := [at for node, at in self.needed.items() if streams.draws(node) and not node.draws]:
                 settle(index, waiting, in_graph_mode)
         return Executable(Program(self.nodes, state=index.state), (), [*self.values, *also]).trial(())
