@@ -229,6 +229,18 @@ def test_a_version_1_file_still_loads():
     assert_close(loaded.run(BATCH, "loss"), eager_losses(1)[0])
 
 
+def test_a_version_2_file_still_loads():
+    """The fixture is the step of a loop, with a carried value, two batch sizes, a `LambdaLR` and a guard on a test.
+
+    It must never be made again. The numbers are those that eager torch gave when the loop went on.
+    """
+    step = nbkit.load(FIXTURE.with_name("graph-v2.nbkit"))
+    assert step.run(fetch="model.c", trial=True).sum().item() == pytest.approx(-2.20114, rel=1e-3)
+    x, y = torch.linspace(-1, 1, 40).view(5, 4, 2), torch.linspace(0, 1, 5).view(5, 1)
+    losses = step.fit(list(zip(x.split(3), y.split(3))), epochs=2, fetch="loss")
+    assert losses.tolist() == pytest.approx([0.063107, 0.4096, 0.070409, 0.328112], rel=1e-3)
+
+
 def test_a_failing_graph_keeps_its_failed_node(nb, mode, reload):
     nb(f"%mode {mode}")
     nb("def attend(query, keys):\n    scores = query @ keys")

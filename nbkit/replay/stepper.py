@@ -90,8 +90,9 @@ class Stepper:
         program, fetched = self.program, self.fetched
         if len(batches) < self.size:
             program, fetched = self._shortened(len(batches)) or program, ()
-        first = {place.value: place for place in reversed(places) if place.value in program.producer}
-        shared = [(first[p.value], p) for p in places if first.get(p.value, p) is not p]
+        first: dict[Value, _Place] = {}
+        places = [place for place in places if place.value in program.producer]
+        shared = [(first[p.value], p) for p in places if first.setdefault(p.value, p) is not p]
         fed = list(first)
         executable = prepared(program, fed, fetched, self._kind)
         used = {value for node in executable.nodes for value in node.inputs}
