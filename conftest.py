@@ -10,6 +10,8 @@ from nbkit.api import workspaces
 @pytest.fixture(autouse=True)
 def _clean_slate():
     torch.manual_seed(0)
+    # `torch.compile` switches these checks off for the rest of the process.
+    torch.distributions.Distribution.set_default_validate_args(True)
     yield
     nbkit.set_mode("off")
     workspaces.switch(nbkit.workspace("default"))

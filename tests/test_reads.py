@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import nbkit
+from nbkit.source.flow.limits import counts_as_library
 
 PRELUDE = """\
 import collections, contextlib, copy, functools, heapq, io, json, logging, math, random, types, numpy as np, torch
@@ -986,3 +987,23 @@ def test_early_stopping_does_not_guard_a_step(nb, before, after):
 def test_a_number_that_steers_training_guards_a_step(nb, before, after):
     nb("%immediate_on --i-know" + STEP.format(before=before, after=after) + "%mode off")
     assert [node for node in nbkit.get_graph(step=-1).nodes if node.guard]
+
+
+def test_with_too_much_code_to_follow_every_guard_stays(nb, monkeypatch):
+    monkeypatch.setattr("nbkit.source.flow.limits.STEPS", 0)
+    monkeypatch.setattr("nbkit.source.flow.limits.STEPS_PER_CALL", 0)
+    for graph in record(nb, ["k = x.max().item()", "out = x * k"]):
+        assert_close(graph.run({"x": RECORDED}, "out"), torch.tensor(RECORDED) * max(RECORDED))
+        with pytest.raises(nbkit.Refusal, match=r"x.max\(\).item\(\)"):
+            graph.run({"x": FED}, "out")
+
+
+def test_a_large_package_of_ones_own_is_followed_as_a_library(nb, tmp_path, monkeypatch):
+    (package := tmp_path / "large_clone").mkdir()
+    (package / "rest.py").write_text("#" * 400_000)
+    (package / "__init__.py").write_text("def peak(t):\n    return t.max().item()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert counts_as_library(str(package / "__init__.py")) and not counts_as_library(__file__)
+    for graph in record(nb, ["import large_clone", "out = x * large_clone.peak(x)"]):
+        with pytest.raises(nbkit.Refusal, match=r"t.max\(\).item\(\)"):
+            graph.run({"x": FED}, "out")

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 
 from nbkit.graph.origin import Run, Site
-from nbkit.source.files import FUNCTIONS, CodeFrame, is_library, is_ours, notebook, parsed
+from nbkit.source.files import FUNCTIONS, CodeFrame, is_ours, notebook, parsed
 from nbkit.source.flow import callees
 from nbkit.source.flow.expressions import key_of
+from nbkit.source.flow.limits import counts_as_library
 from nbkit.source.flow.objects import IMMUTABLE, NUMBER, TENSOR, Known, Sightings, agreed, known
 from nbkit.source.flow.piece import Body, Function, Piece, locals_of, piece_of
 from nbkit.source.flow.points import Key
@@ -82,7 +83,7 @@ def definitions_of(code: CodeType, file: str) -> list[Definition]:
 
 
 def is_users(code: CodeType | None) -> bool:
-    return code is not None and not is_library(code.co_filename) and not is_ours(code.co_filename)
+    return code is not None and not counts_as_library(code.co_filename) and not is_ours(code.co_filename)
 
 
 @dataclass(eq=False)
@@ -113,9 +114,10 @@ class Activation:
     is_top = False
     is_traced = False
 
-    @property
+    @cached_property
     def library(self) -> bool:
-        return self.code_frame is not None and self.code_frame.source.library
+        source = self.code_frame.source if self.code_frame else None
+        return source is not None and (source.library or counts_as_library(source.file))
 
     @cached_property
     def definition(self) -> Definition | None:

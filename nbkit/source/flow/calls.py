@@ -13,7 +13,7 @@ import torch
 from nbkit.graph.node import HOOKS, Kind, Node
 from nbkit.graph.origin import Run, Site
 from nbkit.source.files import CodeFrame, notebook, parsed
-from nbkit.source.flow import disk
+from nbkit.source.flow import disk, limits
 from nbkit.source.flow.activations import Activation, Definition, definitions_in, definitions_of, is_users
 from nbkit.source.flow.objects import Known, Sightings
 from nbkit.source.flow.piece import parameters_of
@@ -62,7 +62,10 @@ class CallTree:
         self.cells = self._in_order(list(dict.fromkeys(site.run for site, _ in sites)))
         self._learn_definitions()
         # The list grows as calls are found.
+        self.ran = len(self.activations)
         for activation in self.activations:
+            if len(self.activations) > limits.CALLS + limits.CALLS_PER_CALL * self.ran:
+                raise limits.TooMuchCode
             if not activation.library and activation.piece is not None:
                 self._expand(activation)
         self.mentioning: defaultdict[str, list[Activation]] = defaultdict(list)
@@ -115,7 +118,9 @@ class CallTree:
                 if outer.code_frame is not None and _is_within(frame, outer.code_frame):
                     return outer
         # A generator is one activation, wherever its items are taken.
-        shared = frame.code.co_flags & inspect.CO_GENERATOR and not frame.source.library
+        shared = frame.code.co_flags & inspect.CO_GENERATOR and not limits.counts_as_library(
+            frame.source.file
+        )
         code = frame.source if frame.function == "<module>" else id(frame.code)
         key = (run, None if shared else position, code)
         if key not in self._by_key:

@@ -20,6 +20,7 @@ from nbkit.source.flow.callees import Does, may_keep
 from nbkit.source.flow.calls import CallTree
 from nbkit.source.flow.checks import uses_of
 from nbkit.source.flow.leaving import Leaving
+from nbkit.source.flow.limits import TooMuchCode
 from nbkit.source.flow.objects import Sightings
 from nbkit.source.flow.points import (
     WHOLE,
@@ -53,8 +54,8 @@ def follow(nodes: Sequence[Node], sightings: Sightings, spaces: Sequence[Mapping
         walk = _Follower(CallTree(nodes, sightings))
         trails = {key: walk.start(node) for key, node in reads.items()}
         walk.finish()
-    except RecursionError:
-        # Code can be nested too deeply to be read. Then any number may go anywhere.
+    except (RecursionError, TooMuchCode):
+        # Code can be nested too deeply to be read, or there can be too much of it. Then any number may go anywhere.
         anywhere = frozenset([EVERYTHING])
         return [n.copy(guard=replace(n.guard, at_stake=anywhere)) if n.guard else n for n in nodes]
     reach = walk.reach

@@ -19,7 +19,8 @@ import torch
 
 from nbkit.graph import primitives
 from nbkit.graph.origin import Run
-from nbkit.source.files import function_name, is_library, is_ours
+from nbkit.source.files import function_name, is_ours
+from nbkit.source.flow.limits import counts_as_library
 from nbkit.source.flow.points import Key
 
 IMMUTABLE = (numbers.Number, str, bytes, range, type(None), np.generic, torch.dtype, torch.device, torch.Size)
@@ -99,7 +100,7 @@ def known(item: Any, lasting: bool = False) -> Known:
     if kind is FunctionType:
         inner = inspect.unwrap(item)
         # A library's decorator, such as `no_grad`, passes everything through.
-        if is_library(item.__code__.co_filename) and type(inner) is FunctionType:
+        if counts_as_library(item.__code__.co_filename) and type(inner) is FunctionType:
             item = inner
         code = item.__code__
     if not lasting:
@@ -153,7 +154,9 @@ class Sightings:
         return not is_ours(code.co_filename) and scope_key(code) not in self._of_libraries
 
     def note(self, run: Run, code: CodeType, variables: Mapping[str, Any]) -> None:
-        table = self._of_libraries if is_library(code.co_filename) else self._by_run.setdefault(run, {})
+        table = (
+            self._of_libraries if counts_as_library(code.co_filename) else self._by_run.setdefault(run, {})
+        )
         seen = table.setdefault(scope_key(code), {})
         for name, item in variables.items():
             if name not in seen:

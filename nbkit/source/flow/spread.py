@@ -18,6 +18,7 @@ import torch
 
 from nbkit.graph.trails import Loop, Reach, Trail, Way
 from nbkit.source.files import notebook
+from nbkit.source.flow import limits
 from nbkit.source.flow.activations import Activation
 from nbkit.source.flow.calls import CallTree
 from nbkit.source.flow.objects import Group, Holder, shared_holders
@@ -52,7 +53,10 @@ class Spread:
         self.go(self._at, activation, point, part, way=way)
 
     def finish(self) -> None:
+        most = limits.STEPS + limits.STEPS_PER_CALL * self.tree.ran
         while self._todo:
+            if len(self._trails) > most:
+                raise limits.TooMuchCode
             self.current, visit, where = self._todo.popleft()
             visit(*where)
 
