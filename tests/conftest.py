@@ -1,4 +1,5 @@
 import atexit
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,8 @@ from traitlets.config import Config
 import nbkit
 
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["immediate", "graph"])

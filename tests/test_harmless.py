@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import linecache
 import random
 import sys
 import threading
@@ -82,6 +83,12 @@ def interrupt_at(count):
     def trace(frame, event, arg):
         if "nbkit" not in frame.f_globals.get("__name__", "").split("."):
             return None
+        # A tracer is also called between a block and its `__exit__`, where Python handles no signal.
+        if (
+            event == "line"
+            and linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()[:5] == "with "
+        ):
+            return trace
         lines.append(frame.f_lineno)
         if len(lines) == count:
             raise KeyboardInterrupt

@@ -53,3 +53,4 @@ def test_an_interrupted_trial_leaves_nothing_changed(autocast):
         now = everything()
         assert_close(now[0], tensors, rtol=0, atol=0, msg=f"after an interrupt at line {count}")
         assert now[1] == plain
+    assert nbkit.trace(torch.sin, torch.ones(1)).nodes[-1].op == "sin"

@@ -46,7 +46,9 @@ class CodeSite(Site):
 
     @cached_property
     def frames(self) -> tuple[Frame, ...]:  # type: ignore[override]
-        start = self.code_frames.index(self.own[0]) if self.own else 0
+        # What started the program may be code with no text, as under a test runner's `python -c`.
+        own = [frame for frame in self.own if frame.source.lines] or self.own
+        start = self.code_frames.index(own[0]) if own else 0
         return frames_of(self.code_frames[start:])
 
     @cached_property
