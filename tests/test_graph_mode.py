@@ -138,3 +138,11 @@ def test_models_that_are_read_one_after_another_get_the_weights_that_eager_gives
     with nbkit.mode("graph"):
         deferred = three_models()
     assert deferred == three_models()
+
+
+def test_a_placeholder_keeps_none_of_the_answers_of_a_fake_tensor():
+    with nbkit.mode("graph"):
+        rows = nbkit.placeholder("rows", ("n", 3))
+    assert (rows.layout, rows.is_mkldnn) == (torch.strided, False)
+    graph = nbkit.trace(lambda x: x.sum(0) / x.size(0), rows, mode="graph")
+    assert graph(torch.ones(4, 3)).tolist() == [1, 1, 1]

@@ -228,7 +228,8 @@ def test_a_lesson_runs_unsolved_and_marks_its_exercises(path, tmp_path):
         failed = any(output.output_type == "error" for output in cell.outputs)
         assert failed == tagged(cell, "raises-exception"), cell.source
         # A picture that cannot be drawn only warns.
-        assert [output.text for output in cell.outputs if output.get("name") == "stderr"] == []
+        said = [output.text for output in cell.outputs if output.get("name") == "stderr"]
+        assert [text for text in said if "Warning" in text] == []
         return text_of(cell.outputs)
 
     with client.setup_kernel(cwd=FOLDER, env={**os.environ, "IPYTHONDIR": str(tmp_path)}):

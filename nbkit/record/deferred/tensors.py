@@ -83,6 +83,9 @@ class Unknowable(Deferred, compat.FakeTensor):  # type: ignore[misc]
 
     device = torch.Tensor.device
     tolist = torch.Tensor.tolist  # type: ignore[assignment]
+    # From torch 2.14 on, `FakeTensor` answers these from attributes that only its own constructor sets.
+    layout, is_mkldnn = torch.Tensor.layout, torch.Tensor.is_mkldnn
+    to_dense = torch.Tensor.to_dense  # type: ignore[assignment]
     __new__ = Deferred.__new__  # type: ignore[assignment]
 
 
