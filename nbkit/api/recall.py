@@ -34,7 +34,10 @@ def recall(recording: Recording, address: Address) -> torch.Tensor:
             return gradient
     also = [names[address]] if address in names else []
     short = from_excerpt(recording, [address], also)
-    if short and (tensor := _still_there(recording, short[0], short[0].locate(address))) is not None:
+    if (
+        short
+        and (tensor := _still_there(recording, short.program, short.program.locate(address))) is not None
+    ):
         return tensor
     program = recording.program(also=also)
     located = program.locate(address)

@@ -43,7 +43,7 @@ def get_graph(*targets: Target, cells: int | Iterable[int] | None = None, step: 
             warn_if_hidden(recording, target)
         also = [v for target in targets if numbers is None and (v := _recorded(recording, target))]
         if targets and numbers is None and (short := from_excerpt(recording, targets, also)):
-            return Graph(short[1], recording.trace)
+            return Graph(short.pruned, recording.trace)
         program = recording.program(numbers, also)
         return Graph(pruned(program, targets) if targets else program, recording.trace)
 

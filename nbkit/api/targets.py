@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -26,10 +27,16 @@ def pruned(program: Program, targets: Sequence[Target]) -> Program:
     return prune(program, values)
 
 
+class Excerpted(NamedTuple):
+    # It is right about the targets alone.
+    program: Program
+    pruned: Program
+
+
 def from_excerpt(
     recording: Recording, targets: Sequence[Target], also: Collection[Value]
-) -> tuple[Program, Program] | None:
-    """A program that is right about the targets alone, and the same pruned. None if it takes the whole recording."""
+) -> Excerpted | None:
+    """None if the targets take the whole recording."""
     # A label counts through all the nodes.
     if any(isinstance(target, str) and ("#" in target or "%" in target) for target in targets):
         return None
@@ -39,7 +46,7 @@ def from_excerpt(
             part = pruned(program, targets)
             inner = [program.resolve(t) for t in targets if isinstance(t, str) and t not in program.names]
             if excerpt.holds_all_of(part) and all(v.is_weight or excerpt.is_last(v) for v in inner):
-                return program, part
+                return Excerpted(program, part)
     return None
 
 

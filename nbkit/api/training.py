@@ -102,7 +102,8 @@ def _together(
         raise
     finally:
         stepper.assumed.warn(stacklevel=5)
-        report = report or (leader.spoiled and leader.spoiled[1]) or None
+        if report is None and leader.spoiled:
+            _, report = leader.spoiled
         workspaces.current()._incidents.replay = (
             Incident(stepper.program, Trace(), report) if report else None
         )

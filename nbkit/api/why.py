@@ -90,9 +90,9 @@ def _apart_from_training(name: str, variable: Value) -> Inquiry | None:
     ):
         return None
     short = from_excerpt(recording, [name], [variable])
-    if short is None or any(value.is_weight for value in short[1].producer):
+    if short is None or any(value.is_weight for value in short.pruned.producer):
         return None
-    return Inquiry(short[1], recording.trace, [])
+    return Inquiry(short.pruned, recording.trace, [])
 
 
 def _about_address(address: str | Node) -> Report:

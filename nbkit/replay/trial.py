@@ -115,16 +115,6 @@ def _save(nodes: Sequence[Node], fed: Mapping[Value, torch.Tensor], undo: Undo) 
                 _save_object(node, undo)
 
 
-@contextlib.contextmanager
-def undone(nodes: Sequence[Node], fed: Mapping[Value, torch.Tensor]) -> Any:
-    undo: Undo = []
-    try:
-        _save(nodes, fed, undo)
-        yield
-    finally:
-        _unwind(undo)
-
-
 def _contents(tensor: torch.Tensor) -> Callable[[], None]:
     # `.data` keeps the storage and the shape, whatever `unsqueeze_` or `tensor.data = ...` does later.
     storage, saved, version = tensor.data, tensor.detach().clone(), compat.version(tensor)
